@@ -1,0 +1,82 @@
+"""The one choice of back end."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from types import ModuleType
+
+import torch
+
+from qops.backends import cuda
+
+BACKENDS = (*cuda.LOOPS, "triton", "cpu", "reference")  # best first
+_forced: str | None = None
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Forces a back end in the whole process, for tests and benchmarks.
+
+    `name` is "wgmma", "mma", "cuda" (the better of those two), "triton", "cpu" or "reference". A call that
+    the back end cannot serve raises. Compiled code follows the choice; a captured CUDA graph keeps its own.
+    """
+    global _forced
+    if name != "cuda" and name not in BACKENDS:
+        raise ValueError(f"unknown back end {name!r}: expected one of cuda, {', '.join(BACKENDS)}")
+    previous, _forced = _forced, name
+    cuda.force(None if name == "cuda" else name)
+    try:
+        yield
+    finally:
+        _forced = previous
+        cuda.force(None if previous == "cuda" else previous)
+
+
+def obstacle(name: str, device: torch.device) -> str | None:
+    """Why a back end cannot run on `device`, or None if it can."""
+    if name == "reference":
+        return None
+    if name == "cpu":
+        return None if device.type == "cpu" else "it runs on CPU tensors only"
+    interpreted = name == "triton" and _forced == name and os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != "cuda" and not interpreted:
+        return "it needs a CUDA GPU"
+    if name in cuda.LOOPS:
+        return cuda.obstacle(name, device)
+    if importlib.util.find_spec("triton") is None:
+        return "triton is not installed"
+    if not interpreted and torch.cuda.get_device_capability(device) < (8, 0):
+        return "it needs a GPU of sm_80 or later"
+    return None
+
+
+def choose(device: torch.device) -> tuple[str, dict[str, str]]:
+    """The back end that serves `device`, and why each better one does not."""
+    candidates = BACKENDS if _forced is None else cuda.LOOPS if _forced == "cuda" else (_forced,)
+    passed_over: dict[str, str] = {}
+    for name in candidates:
+        reason = obstacle(name, device)
+        if reason is None:
+            return name, passed_over
+        passed_over[name] = reason
+    raise RuntimeError(f"the forced back end {_forced!r} cannot run on {device}: {reason}")
+
+
+@functools.cache
+def _module(device: torch.device, forced: str | None) -> ModuleType:
+    name, passed_over = choose(device)
+    if forced is None and device.type != "cpu":
+        reasons = "; ".join(f"{other}: {why}" for other, why in passed_over.items() if other != "cpu")
+        warnings.warn(f"qops is using its slower {name} back end on {device} ({reasons})", stacklevel=2)
+    return importlib.import_module(f"qops.backends.{name}")
+
+
+def python_backend(device: torch.device) -> ModuleType:
+    """The module for a call that the CUDA library did not take. Warns once if that is a loss of speed."""
+    return _module(device, _forced)

@@ -1,0 +1,184 @@
+"""The one packed layout: `pack` defines it and `unpack` inverts it. docs/architecture.md draws it.
+
+Codes lie in the order in which tensor cores want their A operand, so that a lane reads 16 consecutive bytes
+and decodes them straight into its own fragment registers:
+
+    codes[tile, chunk, word]      a tile is 64 channels; a chunk is 2 KB: 64 inputs at 4 bits, 32 at 8
+    word    = (strip: 4, pair: 8, t: 4, span: 2, row: 2)        lane = 4 * pair + t
+    field   = (half: 2, register: 16 / bits)                    lowest bits first
+    channel = 64 * tile + 16 * strip + 2 * pair + row
+    input   = (256 * chunk + 128 * span) / bits + 8 * register + 2 * t + half
+
+A lane's two MMA rows are neighbouring channels. Its scales, its bias and its results are therefore
+neighbours in memory too, and none of them needs a permutation or a transpose.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qops.scheme import (
+    FLOAT_DTYPES,
+    MIN_GROUP_SIZE,
+    PER_CHANNEL,
+    WEIGHT_TYPES,
+    PlainWeight,
+    Scheme,
+    check_zero_points,
+    expect,
+    weight_type_named,
+)
+
+LAYOUT_VERSION = 1
+TILE_N = 64  # channels are padded to a multiple of this
+BLOCK_K = 64  # and inputs to a multiple of this
+CHUNK_WORDS = 512
+
+# (tile, strip, pair, row, chunk, span, register, t, half) to (tile, chunk, strip, pair, t, span, row, half, register)
+_TO_PACKED = (0, 4, 1, 2, 7, 5, 3, 8, 6)
+_TO_PLAIN = tuple(_TO_PACKED.index(axis) for axis in range(len(_TO_PACKED)))
+
+
+class PackedWeight(NamedTuple):
+    """A weight as the ops take it, in the order of their arguments. Np is N padded to whole tiles."""
+
+    extent: Tensor  # [N, K, 0]: holds no data, only the logical shape and dtype that padding would hide
+    codes: Tensor  # int32 [Np / 64, chunks, 512]
+    scales: Tensor  # [G, Np]
+    zeros: Tensor | None  # uint8 [G, Np]
+    offsets: Tensor | None  # [G, Np]
+    channel_scales: Tensor | None  # float32 [Np]
+    order: Tensor | None  # int32 [G * group size]: the input that each packed column holds, or -1 for none
+    weight_type: str
+
+    @property
+    def columns(self) -> int:
+        """Packed columns, before they are padded to whole blocks."""
+        return self.extent.shape[1] if self.order is None else self.order.shape[0]
+
+    @property
+    def group_size(self) -> int:
+        """The shapes give it: only one power of two cuts the columns into G > 1 groups."""
+        groups = self.scales.shape[0]
+        if fixed := WEIGHT_TYPES[self.weight_type].group_size:
+            return fixed
+        size = MIN_GROUP_SIZE
+        while groups > 1 and size * groups < self.columns:
+            size *= 2
+        return size if groups > 1 else PER_CHANNEL
+
+    def check(self) -> None:
+        """Refuses tensors that do not fit together. It reads no data."""
+        kind = weight_type_named(self.weight_type)
+        if self.extent.ndim != 3 or self.scales.ndim != 2:
+            raise ValueError(
+                f"expected extent [N, K, 0] and scales [G, N], "
+                f"got {list(self.extent.shape)} and {list(self.scales.shape)}"
+            )
+        tiles = -(-self.extent.shape[0] // TILE_N)
+        chunks = -(-self.columns // BLOCK_K) * kind.bits // 4
+        groups = Scheme(self.weight_type, self.group_size).groups(self.columns) if self.columns else None
+        table = (self.scales.shape[0] if groups is None else groups, tiles * TILE_N)
+        expect("codes", self.codes, (tiles, chunks, CHUNK_WORDS), (torch.int32,))
+        expect("scales", self.scales, table, (torch.uint8,) if kind.byte_scales else FLOAT_DTYPES)
+        expect("zeros", self.zeros, table, (torch.uint8,))
+        expect("offsets", self.offsets, table, FLOAT_DTYPES)
+        expect("channel_scales", self.channel_scales, table[1:], (torch.float32,))
+        expect("order", self.order, (self.columns,), (torch.int32,))
+        check_zero_points(self.weight_type, self.zeros, self.offsets)
+
+
+def pack_codes(codes: Tensor, bits: int) -> Tensor:
+    """uint8 [N, K] to int32 [tiles, chunks, 512], padding with code 0."""
+    codes = F.pad(codes, (0, -codes.shape[1] % BLOCK_K, 0, -codes.shape[0] % TILE_N))
+    tiles, chunks = codes.shape[0] // TILE_N, codes.shape[1] * bits // 256
+    fields = codes.reshape(tiles, 4, 8, 2, chunks, 2, 16 // bits, 4, 2).permute(_TO_PACKED)
+    if bits == 4:
+        fields = fields[..., 0::2] | fields[..., 1::2] << 4
+    return fields.contiguous().view(-1).view(torch.int32).view(tiles, chunks, CHUNK_WORDS)
+
+
+def unpack_codes(words: Tensor, bits: int) -> Tensor:
+    """The inverse of `pack_codes`, with the padding still on."""
+    tiles, chunks, _ = words.shape
+    fields = words.reshape(-1).view(torch.uint8)
+    if bits == 4:
+        fields = torch.stack([fields & 15, fields >> 4], dim=-1)
+    fields = fields.view(tiles, chunks, 4, 8, 4, 2, 2, 2, 16 // bits)
+    return fields.permute(_TO_PLAIN).reshape(tiles * TILE_N, chunks * 256 // bits)
+
+
+def pack_table(table: Tensor | None) -> Tensor | None:
+    """A per-group [N, G] or per-channel [N] tensor as a fresh [G, Np] or [Np] one, padding with 0."""
+    return None if table is None else F.pad(table.t(), (0, -table.shape[0] % TILE_N)).contiguous()
+
+
+def pack(plain: PlainWeight, dtype: torch.dtype) -> PackedWeight:
+    """Packs a weight whose logical dtype is `dtype`. The result shares no memory with `plain`."""
+    n, k = plain.codes.shape
+    plain, order = _sort_into_groups(plain)
+    codes = plain.codes if order is None else F.pad(plain.codes, (0, 1))[:, order]
+    scales = pack_table(plain.scales)
+    assert scales is not None
+    return PackedWeight(
+        extent=torch.empty(n, k, 0, dtype=dtype, device=codes.device),
+        codes=pack_codes(codes, plain.scheme.type.bits),
+        scales=scales,
+        zeros=pack_table(plain.zeros),
+        offsets=pack_table(plain.offsets),
+        channel_scales=pack_table(plain.channel_scales),
+        order=order,
+        weight_type=plain.scheme.weight_type,
+    )
+
+
+def unpack(packed: PackedWeight, scheme: Scheme | None = None) -> PlainWeight:
+    """The inverse of `pack`. Without `scheme`, a weight that has one group reads as per channel."""
+    n, k, _ = packed.extent.shape
+    scheme = scheme or Scheme(packed.weight_type, packed.group_size)
+    codes, group_index = unpack_codes(packed.codes, scheme.type.bits)[:n], None
+    if packed.order is None:
+        codes = codes[:, :k]
+    else:
+        column_of_input = packed.order.argsort()[packed.columns - k :]  # the -1s sort to the front
+        codes, group_index = codes[:, column_of_input], (column_of_input // packed.group_size).int()
+
+    def table(t: Tensor | None) -> Tensor | None:
+        return None if t is None else t[..., :n].t()
+
+    tables = table(packed.zeros), table(packed.offsets), table(packed.channel_scales)
+    return PlainWeight(scheme, codes, packed.scales[:, :n].t(), *tables, group_index)
+
+
+def _sort_into_groups(plain: PlainWeight) -> tuple[PlainWeight, Tensor | None]:
+    """Finds the column order in which each group is one run of `group_size` columns, if that is not the model's.
+
+    Short groups are filled up with -1, and one that is too long is cut into several with the same scale,
+    so that no kernel needs to know about act-order or ragged groups.
+    """
+    if plain.group_index is None:
+        return plain, None
+    groups, (k,), count = plain.input_groups(), plain.group_index.shape, plain.scales.shape[1]
+    if k and not 0 <= int(groups.min()) <= int(groups.max()) < count:
+        raise ValueError(f"group_index spans {int(groups.min())} to {int(groups.max())}, with {count} groups")
+    if plain.scheme.group_size == PER_CHANNEL:
+        if count != 1:
+            raise ValueError(f"a per-channel weight has one group, got {count}")
+        return plain, None
+
+    size, lengths = plain.scheme.group_size, groups.bincount(minlength=count)
+    runs = -(-lengths // size)
+    sorted_groups, inputs = groups.sort(stable=True)
+    gaps = runs * size - lengths
+    columns = torch.arange(k, device=groups.device) + (gaps.cumsum(0) - gaps)[sorted_groups]
+    plain = replace(plain, **plain.group_columns(torch.repeat_interleave(runs)))
+    if plain.scales.shape[1] <= 1 or torch.equal(columns, inputs):
+        return plain, None
+    order = torch.full((int(runs.sum()) * size,), -1, dtype=torch.int32, device=groups.device)
+    order[columns] = inputs.int()
+    return plain, order

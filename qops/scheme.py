@@ -1,0 +1,175 @@
+"""What a code means, and the plain form in which every quantizer, reader and writer meets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+PER_CHANNEL = -1
+MIN_GROUP_SIZE = 32
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class WeightType:
+    """A kind of code. Its name is what the ops take as `weight_type`."""
+
+    bits: int
+    integer: bool = False
+    # The FP4 standards fix the group size, and keep each scale in one byte of this type.
+    group_size: int | None = None
+    byte_scales: torch.dtype | None = None
+
+    @property
+    def midpoint(self) -> int:
+        """The zero point of a symmetric integer weight."""
+        return 1 << (self.bits - 1)
+
+
+WEIGHT_TYPES = {
+    "int4": WeightType(4, integer=True),
+    "int8": WeightType(8, integer=True),
+    "fp8": WeightType(8),
+    "nvfp4": WeightType(4, group_size=16, byte_scales=torch.float8_e4m3fn),
+    "mxfp4": WeightType(4, group_size=32, byte_scales=torch.float8_e8m0fnu),
+}
+
+
+def weight_type_named(name: str) -> WeightType:
+    if name not in WEIGHT_TYPES:
+        raise ValueError(f"unknown weight type {name!r}: expected one of {', '.join(WEIGHT_TYPES)}")
+    return WEIGHT_TYPES[name]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A weight type, and how many inputs share a scale."""
+
+    weight_type: str
+    group_size: int
+
+    def __post_init__(self) -> None:
+        size, fixed = self.group_size, self.type.group_size
+        if fixed is not None:
+            if size != fixed:
+                raise ValueError(f"{self.weight_type} needs groups of {fixed}, got {size}")
+        elif size != PER_CHANNEL and (size < MIN_GROUP_SIZE or size & (size - 1)):
+            raise ValueError(f"group size must be -1 or a power of two from {MIN_GROUP_SIZE} up, got {size}")
+
+    @property
+    def type(self) -> WeightType:
+        return weight_type_named(self.weight_type)
+
+    def groups(self, k: int) -> int:
+        """How many groups `k` consecutive inputs make. The last may be short."""
+        return 1 if self.group_size == PER_CHANNEL else -(-k // self.group_size)
+
+
+def code_values(weight_type: str, codes: Tensor) -> Tensor:
+    """The float32 number that each uint8 code stands for, before zero points and scales."""
+    kind = WEIGHT_TYPES[weight_type]
+    if kind.integer:
+        return codes.float()
+    if kind.bits == 8:
+        return codes.view(torch.float8_e4m3fn).float()
+    magnitudes = torch.tensor(E2M1_MAGNITUDES, device=codes.device)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()]
+
+
+def scale_values(weight_type: str, scales: Tensor) -> Tensor:
+    """Stored scales as float32."""
+    byte_type = WEIGHT_TYPES[weight_type].byte_scales
+    return (scales.view(byte_type) if byte_type else scales).float()
+
+
+@dataclass(frozen=True)
+class PlainWeight:
+    """A quantized [N, K] weight with one code to a byte, in the model's own order.
+
+    With g the group of input k:
+
+        w[n, k] = ((value(codes[n, k]) - zeros[n, g]) * scales[n, g] + offsets[n, g]) * channel_scales[n]
+
+    Only integer codes have `zeros` or `offsets`, and never both. Without `zeros` they subtract the midpoint.
+    """
+
+    scheme: Scheme
+    codes: Tensor  # uint8 [N, K]
+    scales: Tensor  # [N, G]: fp16, bf16 or fp32; for FP4, the scale's byte as uint8
+    zeros: Tensor | None = None  # uint8 [N, G]
+    offsets: Tensor | None = None  # [N, G]: fp16, bf16 or fp32. This is how float zero points are held
+    channel_scales: Tensor | None = None  # float32 [N]
+    group_index: Tensor | None = None  # integer [K]: each input's group. None means k // group_size
+
+    def __post_init__(self) -> None:
+        if self.codes.ndim != 2 or self.scales.ndim != 2:
+            raise ValueError(
+                f"codes and scales must be matrices, got {list(self.codes.shape)} and {list(self.scales.shape)}"
+            )
+        kind, (n, k) = self.scheme.type, self.codes.shape
+        g = self.scheme.groups(k) if self.group_index is None else self.scales.shape[1]
+        expect("codes", self.codes, (n, k), (torch.uint8,))
+        expect("scales", self.scales, (n, g), (torch.uint8,) if kind.byte_scales else FLOAT_DTYPES)
+        expect("zeros", self.zeros, (n, g), (torch.uint8,))
+        expect("offsets", self.offsets, (n, g), FLOAT_DTYPES)
+        expect("channel_scales", self.channel_scales, (n,), (torch.float32,))
+        expect("group_index", self.group_index, (k,), (torch.int32, torch.int64))
+        check_zero_points(self.scheme.weight_type, self.zeros, self.offsets)
+
+    def input_groups(self) -> Tensor:
+        """The group of each input, as int64 [K]."""
+        if self.group_index is not None:
+            return self.group_index.long()
+        inputs = torch.arange(self.codes.shape[1], device=self.codes.device)
+        size = self.scheme.group_size
+        return torch.zeros_like(inputs) if size == PER_CHANNEL else inputs // size
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The [N, K] weight, computed in float32 and rounded once to `dtype`."""
+        name, groups = self.scheme.weight_type, self.input_groups()
+        w = code_values(name, self.codes)
+        if self.scheme.type.integer:
+            w -= self.scheme.type.midpoint if self.zeros is None else self.zeros[:, groups]
+        w *= scale_values(name, self.scales)[:, groups]
+        if self.offsets is not None:
+            w += self.offsets[:, groups]
+        if self.channel_scales is not None:
+            w *= self.channel_scales[:, None]
+        return w.to(dtype)
+
+    def channels(self, index: slice | Tensor) -> PlainWeight:
+        """The weight's rows at `index`."""
+        names = ("codes", "scales", "zeros", "offsets", "channel_scales")
+        return replace(self, **{n: t[index] for n in names if (t := getattr(self, n)) is not None})
+
+    def inputs(self, index: slice | Tensor) -> PlainWeight:
+        """The weight's columns at `index`. Groups that the cut passes through become short."""
+        used, groups = self.input_groups()[index].unique(return_inverse=True)
+        if self.scheme.group_size == PER_CHANNEL:
+            return replace(self, codes=self.codes[:, index], group_index=None)
+        return replace(self, codes=self.codes[:, index], group_index=groups, **self.group_columns(used))
+
+    def group_columns(self, groups: Tensor) -> dict:
+        """Those columns of each per-group tensor, by field name."""
+        names = ("scales", "zeros", "offsets")
+        return {n: t[:, groups] for n in names if (t := getattr(self, n)) is not None}
+
+
+def expect(name: str, t: Tensor | None, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> None:
+    """Refuses a tensor that is present with another shape or dtype."""
+    if t is None:
+        return
+    if t.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {t.dtype}, expected {' or '.join(map(str, dtypes))}")
+    if t.shape != shape:
+        raise ValueError(f"{name} has shape {list(t.shape)}, expected {list(shape)}")
+
+
+def check_zero_points(weight_type: str, zeros: Tensor | None, offsets: Tensor | None) -> None:
+    if zeros is not None and offsets is not None:
+        raise ValueError("a weight has integer zeros or float offsets, not both")
+    if (zeros is not None or offsets is not None) and not WEIGHT_TYPES[weight_type].integer:
+        raise ValueError(f"{weight_type} weights have no zero points")

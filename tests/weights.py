@@ -1,0 +1,113 @@
+"""Random weights of every kind, and the float64 reference that all back ends are held to."""
+
+import torch
+
+from qops.scheme import PlainWeight, Scheme, code_values, scale_values
+
+# name: (weight type, group size, features)
+KINDS = {
+    "int4_sym_g128": ("int4", 128, ()),
+    "int4_g128": ("int4", 128, ("zeros",)),
+    "int4_g256": ("int4", 256, ("zeros",)),
+    "int4_g64": ("int4", 64, ("zeros",)),
+    "int4_sym_g32": ("int4", 32, ()),
+    "int4_channel": ("int4", -1, ("zeros",)),
+    "int4_act_order": ("int4", 64, ("zeros", "act_order")),
+    "int4_ragged": ("int4", 128, ("ragged",)),
+    "int4_offsets": ("int4", 128, ("offsets", "channel_scales")),
+    "int4_f32_offsets": ("int4", 64, ("offsets", "f32")),
+    "int4_other_scales": ("int4", 128, ("zeros", "other_half")),
+    "int8_sym_g128": ("int8", 128, ()),
+    "int8_g32": ("int8", 32, ("zeros",)),
+    "int8_channel": ("int8", -1, ("zeros",)),
+    "int8_offsets": ("int8", 64, ("offsets",)),
+    "fp8_channel": ("fp8", -1, ()),
+    "fp8_f32_channel": ("fp8", -1, ("f32",)),
+    "fp8_f32_g128": ("fp8", 128, ("f32",)),
+    "nvfp4": ("nvfp4", 16, ("channel_scales",)),
+    "mxfp4": ("mxfp4", 32, ()),
+}
+
+
+def random_plain(kind, n, k, dtype=torch.bfloat16, device="cpu"):
+    """Every code, and a distinct scale (of either sign) and zero point for each group."""
+    weight_type, group_size, features = KINDS[kind]
+    scheme = Scheme(weight_type, group_size)
+    levels, table = 1 << scheme.type.bits, (n, scheme.groups(k))
+
+    def integers(low, high, shape):
+        return torch.randint(low, high, shape, device=device).to(torch.uint8)
+
+    def uniform(shape):
+        return (torch.rand(shape, device=device) + 0.25) * (integers(0, 2, shape) * 2.0 - 1)
+
+    def without_fp8_nan(t):
+        return torch.where(t & 127 == 127, t - 1, t)
+
+    if "f32" in features:
+        dtype = torch.float32
+    elif "other_half" in features:
+        dtype = torch.float16 if dtype == torch.bfloat16 else torch.bfloat16
+    codes, scales = integers(0, levels, (n, k)), (uniform(table) * 0.5 / levels).to(dtype)
+    if weight_type == "fp8":
+        codes = without_fp8_nan(codes)
+    elif weight_type == "nvfp4":
+        scales = without_fp8_nan(integers(0, 256, table))
+    elif weight_type == "mxfp4":
+        scales = integers(117, 127, table)
+
+    extra = {}
+    if "zeros" in features:
+        extra["zeros"] = integers(0, levels, table)
+    if "offsets" in features:
+        extra["offsets"] = (uniform(table) * 0.1).to(dtype)
+    if "channel_scales" in features:
+        extra["channel_scales"] = uniform((n,)) * (1e-3 if weight_type == "nvfp4" else 1)
+    if "act_order" in features:
+        extra["group_index"] = torch.randperm(k, device=device) // group_size
+    if "ragged" in features:
+        extra["group_index"] = torch.randint(table[1], (k,), device=device)
+    return PlainWeight(scheme, codes, scales, **extra)
+
+
+def exact_terms(plain):
+    """The float64 weight, and the summed size of the terms that make each element."""
+    name, groups = plain.scheme.weight_type, plain.input_groups()
+    w = code_values(name, plain.codes).double()
+    if plain.scheme.type.integer:
+        w = w - (plain.scheme.type.midpoint if plain.zeros is None else plain.zeros[:, groups])
+    w = w * scale_values(name, plain.scales)[:, groups]
+    offsets = 0 if plain.offsets is None else plain.offsets[:, groups].double()
+    channel = 1 if plain.channel_scales is None else plain.channel_scales[:, None].double()
+    return (w + offsets) * channel, (w.abs() + abs(offsets)) * abs(channel)
+
+
+def assert_linear(y, x, plain, bias=None, token_scales=None, compute_dtype=None):
+    """Holds each element of y to the float64 product, within what rounding to `compute_dtype` explains.
+
+    With u the unit roundoff, a term x * w is off by at most 3u of its size (x, the scale and the weight may
+    each be rounded), and these errors add up like a random walk, except that a group shares its scale. Four
+    times u times the terms' 2-norm is over 5 standard deviations. The result's and the bias's own rounding
+    come on top, and float32 accumulation adds a walk of sqrt(K) steps.
+    """
+    u = torch.finfo(compute_dtype or x.dtype).eps / 2
+    w, size = exact_terms(plain)
+    tokens = 1 if token_scales is None else token_scales.double()[..., None]
+    bias = torch.zeros((), device=x.device) if bias is None else bias.double()
+    ref = x.double() @ w.T * tokens + bias
+    norm = (x.double().square() @ size.square().T).sqrt() * abs(tokens)
+    bound = (4 * u + 2**-23 * w.shape[1] ** 0.5) * norm + 2 * u * (ref.abs() + bias.abs())
+    bound = bound + torch.finfo(x.dtype).smallest_normal * u * 2
+
+    assert (y.shape, y.dtype, y.device) == (ref.shape, x.dtype, x.device)
+    assert y.is_contiguous()
+    wrong = ~((y.double() - ref).abs() <= bound)
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {y.numel()} wrong, first at {wrong.nonzero()[0].tolist()}: "
+        f"{y[wrong][0].item()} against {ref[wrong][0].item()} +- {bound[wrong][0].item()}"
+    )
+
+
+def poison_allocator(nbytes, device):
+    """Leaves NaNs in the block that the next allocation of this size gets, so an unwritten output shows."""
+    torch.full((nbytes,), 255, dtype=torch.uint8, device=device)
