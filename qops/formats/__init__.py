@@ -1,0 +1,1 @@
+"""Other tools' tensors, to and from the plain form."""
