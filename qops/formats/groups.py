@@ -1,0 +1,52 @@
+"""Files group their inputs in more ways than a `Scheme` can name. This translates them exactly."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from qops.scheme import MIN_GROUP_SIZE, PER_CHANNEL, Scheme, expect
+
+
+def group_count(k: int, size: int) -> int:
+    return 1 if size == PER_CHANNEL else -(-k // size)
+
+
+def read_grouping(
+    weight_type: str, k: int, scales: Tensor, size: int | None, g_idx: Tensor | None = None
+) -> tuple[Scheme, Tensor | None]:
+    """The scheme and `group_index` for `k` inputs and `scales` [N, G]. A `size` of None is inferred."""
+    groups = scales.shape[1]
+    if g_idx is not None:
+        expect("g_idx", g_idx, (k,), (torch.int32, torch.int64))
+        low, high = map(int, g_idx.aminmax())
+        if low < 0 or high >= groups:
+            raise ValueError(f"g_idx spans {low} to {high}, out of range for the scales' {groups} groups")
+    if size is None:
+        size = _infer_size(k, groups) if g_idx is None else int(g_idx.bincount().max())
+    elif size < 1 and size != PER_CHANNEL:
+        raise ValueError(f"group_size must be positive or -1, got {size}")
+    elif group_count(k, size) != groups:
+        raise ValueError(
+            f"the scales have {groups} groups, but {k} inputs with group_size {size} make {group_count(k, size)}"
+        )
+    if groups == 1:
+        return Scheme(weight_type, PER_CHANNEL), None
+
+    # The packer cuts a long group into several runs (96 into three of 32) and pads a short one (48 to 64).
+    run = size & -size if size % MIN_GROUP_SIZE == 0 else max(MIN_GROUP_SIZE, 1 << size.bit_length())
+    inputs = torch.arange(k, device=scales.device)
+    index = inputs // size if g_idx is None else g_idx.to(inputs)
+    regular = group_count(k, run) == groups and torch.equal(index, inputs // run)
+    return Scheme(weight_type, run), None if regular else index
+
+
+def _infer_size(k: int, groups: int) -> int:
+    """Either the groups are all alike, or their size is a power of two and the last one is short."""
+    if groups == 1:
+        return PER_CHANNEL
+    candidates = (k // max(groups, 1), *(1 << power for power in range(k.bit_length())))
+    sizes = {s for s in candidates if s and group_count(k, s) == groups and (k % s == 0 or s & (s - 1) == 0)}
+    if len(sizes) != 1:
+        raise ValueError(f"cannot tell how {k} inputs fall into the scales' {groups} groups: give group_size")
+    return sizes.pop()
