@@ -1,0 +1,20 @@
+"""`quantize_`: the core's work on a model, and then what a transformers model needs to be saved."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from qops.quantize.layers import Configs, Filter
+from qops.quantize.model import quantize_model
+from qops.quantize.report import Report
+
+
+def quantize_(model: nn.Module, config: Configs, filter_fn: Filter | None = None) -> Report:
+    """Replaces the weights of `model`'s linear layers with `MarlinQTensor`s, in place, and reports on it.
+
+    `config` is a config such as `marlin_int4()`, or a dict from name pattern to config (or None, to leave a
+    layer in float) in which the first match wins. `filter_fn(module, name)` says which linear layers to take.
+    A language model's head is taken only if the filter or a pattern asks for it. If this raises `ValueError`
+    or `TypeError`, the model is as it was.
+    """
+    return quantize_model(model, config, filter_fn)

@@ -1,0 +1,181 @@
+"""The configs: each turns one float weight into the plain form."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qops.quantize import rounding
+from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, PlainWeight, Scheme
+
+GROUP_SIZES = (32, 64, 128, 256, PER_CHANNEL)
+FP8_BLOCK = 128
+# Weights rounded at a time: few enough for a CPU's cache, and enough on a GPU to hide the launches.
+_CPU_BLOCK, _GPU_BLOCK = 1 << 18, 1 << 25
+
+
+class Config(abc.ABC):
+    """How to quantize a weight. `marlin_int4()` and its siblings make one."""
+
+    def quantize(self, w: Tensor) -> PlainWeight:
+        """Quantizes an [N, K] weight on its own device."""
+        check_weight(w, "the weight")
+        return self._quantize(w.detach())
+
+    @abc.abstractmethod
+    def _quantize(self, w: Tensor) -> PlainWeight: ...
+
+
+def check_weight(w: Tensor, name: str) -> None:
+    """Refuses what no config can quantize. After it, quantizing can fail only for lack of memory."""
+    if not isinstance(w, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(w).__name__}")
+    if w.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} has dtype {w.dtype}, expected float16, bfloat16 or float32")
+    if w.ndim != 2 or w.numel() == 0:
+        raise ValueError(f"{name} has shape {list(w.shape)}, expected a matrix that is not empty")
+    if w.is_meta:
+        return
+    peak = _peak(w.detach()).item()
+    if not peak < float("inf"):
+        raise ValueError(f"{name} is not finite: it holds {peak}")
+
+
+def _peak(w: Tensor) -> Tensor:
+    """The largest magnitude (or NaN) as float32, without a temporary the size of `w`."""
+    return torch.maximum(w.amax(), -w.amin()).float()
+
+
+def _scale_dtype(w: Tensor) -> torch.dtype:
+    """Scales take 16 bits. For a float32 weight, only bfloat16 has the range."""
+    return torch.bfloat16 if w.dtype == torch.float32 else w.dtype
+
+
+def _in_blocks(
+    w: Tensor, scheme: Scheme, round_groups: Callable[[Tensor], tuple[Tensor, ...]], row_multiple: int = 1
+) -> list[Tensor]:
+    """Applies `round_groups` to a few rows at a time. Gives its codes as [N, K], then its tables as [N, G]."""
+    (n, k), groups = w.shape, scheme.groups(w.shape[1])
+    width = k if groups == 1 else groups * scheme.group_size
+    rows = n if w.is_meta else (_CPU_BLOCK if w.is_cpu else _GPU_BLOCK) // width
+    blocks = []
+    for block in w.split(max(rows // row_multiple, 1) * row_multiple):
+        # Zeros fill a short last group. Every scheme holds 0 exactly, so they sway no choice.
+        padded = F.pad(block.float(), (0, width - k)).contiguous()
+        codes, *tables = round_groups(padded.view(len(block), groups, -1))
+        blocks.append([codes.flatten(1)[:, :k], *(table.flatten(1) for table in tables)])
+    return [torch.cat(pieces) for pieces in zip(*blocks, strict=True)]
+
+
+def _check_group_size(size: object) -> None:
+    if size is not None and (not isinstance(size, int) or size not in GROUP_SIZES):
+        raise ValueError(f"group_size must be 32, 64, 128, 256, -1 (per channel) or None, got {size!r}")
+
+
+def _group_size_for(k: int, size: int | None) -> int:
+    return size or next((size for size in (128, 64, 32) if k % size == 0), 128)
+
+
+@dataclass(frozen=True)
+class IntegerConfig(Config):
+    bits: int
+    group_size: int | None
+    symmetric: bool
+    search: bool
+
+    def __post_init__(self) -> None:
+        _check_group_size(self.group_size)
+
+    def _quantize(self, w: Tensor) -> PlainWeight:
+        scheme = Scheme(f"int{self.bits}", _group_size_for(w.shape[1], self.group_size))
+        codes, scales, zeros = _in_blocks(
+            w,
+            scheme,
+            lambda g: rounding.to_integers(g, self.bits, self.symmetric, self.search, _scale_dtype(w)),
+        )
+        return PlainWeight(scheme, codes, scales, None if self.symmetric else zeros)
+
+
+@dataclass(frozen=True)
+class Fp8Config(Config):
+    group_size: int | None
+    per: str | None
+
+    def __post_init__(self) -> None:
+        _check_group_size(self.group_size)
+        if self.per not in (None, "tensor", "block"):
+            raise ValueError(f"per must be 'tensor', 'block' or None, got {self.per!r}")
+        if self.per and self.group_size != PER_CHANNEL:
+            raise ValueError(f"give per={self.per!r} or group_size={self.group_size}, not both")
+
+    def _quantize(self, w: Tensor) -> PlainWeight:
+        size = FP8_BLOCK if self.per == "block" else _group_size_for(w.shape[1], self.group_size)
+        scheme, tensor_peak = Scheme("fp8", size), _peak(w)
+
+        def round_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
+            peak = groups.abs().amax(-1, keepdim=True)
+            if self.per == "tensor":
+                peak = tensor_peak.expand_as(peak)
+            elif self.per == "block":
+                peak = torch.cat([rows.amax(0).expand_as(rows) for rows in peak.split(FP8_BLOCK)])
+            return rounding.to_fp8(groups, peak, _scale_dtype(w))
+
+        return PlainWeight(scheme, *_in_blocks(w, scheme, round_groups, FP8_BLOCK if self.per else 1))
+
+
+@dataclass(frozen=True)
+class Nvfp4Config(Config):
+    search: bool
+
+    def _quantize(self, w: Tensor) -> PlainWeight:
+        scheme = Scheme("nvfp4", 16)
+        # Files hold the global scale itself, so start from that. The bound keeps every product a normal number.
+        global_scale = (rounding.FP8_MAX * rounding.FP4_MAX / _peak(w)).clamp(max=2.0**100)
+        scale = 1 / global_scale
+        codes, scales = _in_blocks(w, scheme, lambda g: rounding.to_nvfp4(g, scale, self.search, w.dtype))
+        return PlainWeight(scheme, codes, scales, channel_scales=scale.repeat(len(w)))
+
+
+@dataclass(frozen=True)
+class Mxfp4Config(Config):
+    search: bool
+
+    def _quantize(self, w: Tensor) -> PlainWeight:
+        scheme = Scheme("mxfp4", 32)
+        return PlainWeight(
+            scheme, *_in_blocks(w, scheme, lambda g: rounding.to_mxfp4(g, self.search, w.dtype))
+        )
+
+
+def marlin_int4(group_size: int | None = None, symmetric: bool = False, *, search: bool = True) -> Config:
+    """4-bit integers, with a scale and (unless `symmetric`) an integer zero point for each group of inputs.
+
+    `group_size` is 32, 64, 128, 256 or -1 (per channel). None takes the largest of 128, 64 and 32 that divides
+    K, or else 128 with a short last group. `search` clips each group's range where that lowers its error.
+    """
+    return IntegerConfig(4, group_size, symmetric, search)
+
+
+def marlin_int8(group_size: int | None = None, symmetric: bool = True, *, search: bool = True) -> Config:
+    """8-bit integers, with the options of `marlin_int4`. Zero points gain little here, so they are off."""
+    return IntegerConfig(8, group_size, symmetric, search)
+
+
+def marlin_fp8(group_size: int | None = PER_CHANNEL, *, per: str | None = None) -> Config:
+    """FP8 (E4M3), with a scale for each channel or group, `per="tensor"`, or `per="block"` of 128 x 128."""
+    return Fp8Config(group_size, per)
+
+
+def marlin_nvfp4(*, search: bool = True) -> Config:
+    """FP4 (E2M1), with an E4M3 scale for each 16 inputs and a float32 one for the tensor."""
+    return Nvfp4Config(search)
+
+
+def marlin_mxfp4(*, search: bool = True) -> Config:
+    """FP4 (E2M1), with a power of two as the scale of each 32 inputs."""
+    return Mxfp4Config(search)

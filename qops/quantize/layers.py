@@ -1,0 +1,164 @@
+"""Which weights of a model are quantized, and why the others are not. No weight's values are read."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from qops.quantize.configs import Config
+from qops.tensor import MarlinQTensor
+
+Configs = Config | Mapping[str, Config | None]
+Filter = Callable[[nn.Module, str], bool]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One weight to quantize. Several modules hold it if it is tied."""
+
+    modules: dict[str, nn.Module]  # by name
+    config: Config
+    transposed: bool  # the modules hold it as [K, N]
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Whether this is transformers' `Conv1D`: a linear layer whose weight is [K, N]."""
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return utilities is not None and isinstance(module, utilities.Conv1D)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def choose_layers(
+    model: nn.Module, config: Configs, filter_fn: Filter | None = None
+) -> tuple[list[Layer], dict[str, str]]:
+    """The weights to quantize, and the reason for each float matrix that is not among them.
+
+    Reasons go by the module's name, or the parameter's where that is not `weight`. The model may be on the
+    meta device.
+    """
+    modules = dict(model.named_modules(remove_duplicate=False))
+    _check_configs(config, [name for name, module in modules.items() if is_linear(module)])
+    heads, unservable = _heads(model), _unservable(model)
+
+    def verdict(name: str, module: nn.Module, attribute: str, w: Tensor) -> Config | str:
+        if attribute != "weight" or not is_linear(module):
+            return _describe(module, attribute, w)
+        if filter_fn is not None and not filter_fn(module, name):
+            return "filter_fn left it out"
+        pattern = "*" if isinstance(config, Config) else _first_match(config, name)
+        if pattern is None:
+            return "no pattern matches it"
+        chosen = config if isinstance(config, Config) else config[pattern]
+        if chosen is None:
+            return f"the pattern {pattern!r} leaves it out"
+        if module in heads and filter_fn is None and _matches(pattern, "\0"):
+            return "the model's head; name it in the config or in filter_fn to quantize it"
+        return unservable.get(module) or _obstacle(module, w) or chosen
+
+    # A tied weight has several holders, and one module may go by several names.
+    holders: dict[int, dict[str, tuple[nn.Module, Config | str]]] = {}
+    for name, module in modules.items():
+        for attribute, w in module.named_parameters(recurse=False, remove_duplicate=False):
+            if not isinstance(w, MarlinQTensor) and (nn.parameter.is_lazy(w) or w.ndim >= 2):
+                label = name if attribute == "weight" else f"{name}.{attribute}".lstrip(".")
+                holders.setdefault(id(w), {})[label] = module, verdict(name, module, attribute, w)
+
+    layers, reasons = [], {}
+    for tied in holders.values():
+        uses = {name: (outcome, is_conv1d(module)) for name, (module, outcome) in tied.items()}
+        outcome, transposed = next(iter(uses.values()))
+        if isinstance(outcome, Config) and len(set(uses.values())) == 1:
+            layers.append(Layer({name: module for name, (module, _) in tied.items()}, outcome, transposed))
+            continue
+        for name, use in uses.items():
+            if isinstance(use[0], str):
+                reasons[name] = use[0]
+            else:
+                other = next(other for other in uses if uses[other] != use)
+                reasons[name] = f"tied to {other}, which is not to be quantized in the same way"
+    return layers, reasons
+
+
+def _matches(pattern: str, name: str) -> bool:
+    """A glob matches the whole name or its last components. After "re:" comes a regular expression."""
+    if pattern.startswith("re:"):
+        return re.fullmatch(pattern[3:], name) is not None
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+
+
+def _first_match(configs: Mapping[str, Config | None], name: str) -> str | None:
+    return next((pattern for pattern in configs if _matches(pattern, name)), None)
+
+
+def _check_configs(configs: object, names: list[str]) -> None:
+    if isinstance(configs, Config):
+        return
+    if not isinstance(configs, Mapping):
+        raise TypeError(f"expected a config such as marlin_int4(), or a dict of them, got {configs!r}")
+    for pattern, config in configs.items():
+        if not isinstance(pattern, str) or not isinstance(config, Config | None):
+            raise TypeError(f"expected a name pattern and a config or None, got {pattern!r}: {config!r}")
+        try:
+            if not any(_matches(pattern, name) for name in names):
+                raise ValueError(
+                    f"the pattern {pattern!r} matches no linear layer; the first are {names[:3]}"
+                )
+        except re.error as error:
+            raise ValueError(f"the pattern {pattern!r} is not a regular expression: {error}") from None
+
+
+def _heads(model: nn.Module) -> set[nn.Module]:
+    """The output layers of language models anywhere in `model`."""
+    heads = set()
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] == "lm_head":
+            heads.update(module.modules())
+        if hasattr(module, "get_output_embeddings"):
+            heads.add(module.get_output_embeddings())  # type: ignore[operator]
+    return heads
+
+
+def _unservable(model: nn.Module) -> dict[nn.Module, str]:
+    """Linear layers that their parents are known to need in float."""
+    reasons = {}
+    for parent in model.modules():
+        kept = {*(getattr(parent, "_keep_in_fp32_modules", None) or ())}
+        kept.update(getattr(parent, "_keep_in_fp32_modules_strict", None) or ())
+        for name, module in parent.named_modules() if kept else ():
+            if kept.intersection(name.split(".")):
+                reasons[module] = "the model asks to keep it in float"
+        # PEFT's own list of the children that hold adapters.
+        for name in getattr(parent, "adapter_layer_names", ()):
+            if isinstance(adapters := getattr(parent, name, None), nn.Module):
+                reasons.update(dict.fromkeys(adapters.modules(), "part of an adapter"))
+    return reasons
+
+
+def _obstacle(module: nn.Module, w: Tensor) -> str | None:
+    if nn.parameter.is_lazy(w) or w.numel() == 0:
+        return "it has no weights"
+    if w.ndim != 2:
+        return f"its weight has {w.ndim} dimensions"
+    if type(w) is not nn.Parameter:
+        return f"its weight is a {type(w).__name__}"
+    if getattr(getattr(module, "_hf_hook", None), "offload", False):
+        return "its weight is offloaded"
+    return None
+
+
+def _describe(module: nn.Module, attribute: str, w: Tensor) -> str:
+    if isinstance(module, nn.Embedding):
+        return "an embedding"
+    if is_linear(module) or isinstance(module, nn.utils.parametrize.ParametrizationList):
+        return "the layer computes its weight from it"
+    if not nn.parameter.is_lazy(w) and w.ndim == 3 and not isinstance(module, nn.modules.conv._ConvNd):
+        return f"a 3-D weight of {type(module).__name__}, such as stacked experts"
+    return f"{type(module).__name__} is not a linear layer"

@@ -1,0 +1,72 @@
+"""Quantizes a model in place."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from qops.quantize.configs import check_weight
+from qops.quantize.layers import Configs, Filter, Layer, choose_layers
+from qops.quantize.report import Report
+from qops.scheme import PER_CHANNEL
+from qops.tensor import MarlinQTensor
+
+_SECONDS_BEFORE_PROGRESS = 2
+
+
+def quantize_model(model: nn.Module, config: Configs, filter_fn: Filter | None = None) -> Report:
+    """`qops.quantize_`, without what it adds for transformers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
+    layers, skipped = choose_layers(model, config, filter_fn)
+    # Each float weight is freed as it is replaced, so nothing can be undone: refuse first.
+    for layer in layers:
+        name = next(iter(layer.modules))
+        check_weight(_weight(layer), f"the weight of layer {name!r}" if name else "the model's weight")
+
+    skipped |= {n: "already quantized" for n, w in _weights(model).items() if isinstance(w, MarlinQTensor)}
+    bytes_before, quantized = model_bytes(model), {}
+    for layer in tqdm(layers, "Quantizing", unit="layer", delay=_SECONDS_BEFORE_PROGRESS, leave=False):
+        w = quantize_weight(_weight(layer), layer)
+        for name, module in layer.modules.items():
+            module.weight, quantized[name] = w, _describe(w)
+    sizes = {name: _bytes(w) for name, w in _weights(model).items() if name in quantized or name in skipped}
+    return Report(quantized, skipped, sizes, bytes_before, model_bytes(model))
+
+
+# A model that was quantized under inference mode must still be able to load weights and to train adapters.
+@torch.inference_mode(False)
+def quantize_weight(w: Tensor, layer: Layer) -> nn.Parameter:
+    """The parameter that takes the place of `w` in `layer`."""
+    w = w.detach()
+    quantized = MarlinQTensor.from_float(w.t() if layer.transposed else w, layer.config)
+    return nn.Parameter(quantized.t() if layer.transposed else quantized, requires_grad=False)
+
+
+def model_bytes(model: nn.Module) -> int:
+    """The memory of all parameters and buffers, counting tied ones once."""
+    return sum(map(_bytes, itertools.chain(model.parameters(), model.buffers())))
+
+
+def _bytes(t: Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(t) else t.nbytes
+
+
+def _weight(layer: Layer) -> Tensor:
+    return next(iter(layer.modules.values())).get_parameter("weight")
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters by the names that a report gives them."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {f".{name}".removesuffix(".weight")[1:]: w for name, w in parameters}
+
+
+def _describe(w: Tensor) -> str:
+    assert isinstance(w, MarlinQTensor)
+    size = w.scheme.group_size
+    groups = "per channel" if size == PER_CHANNEL else f"groups of {size}"
+    return f"{w.scheme.weight_type}, {groups}{', zero points' * (w.packed.zeros is not None)}"

@@ -1,0 +1,387 @@
+"""`MarlinQTensor`: a packed weight that stands where a dense one stood.
+
+Products are caught in `__torch_function__`, above autograd and autocast, which is the cheapest place. All else
+arrives in `__torch_dispatch__`, where an op has a handler that is exact or it raises. Nothing falls back to a
+dense copy, since a write to that copy would be lost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qops import ops
+from qops.layout import LAYOUT_VERSION, PackedWeight, pack, unpack
+from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme
+
+aten = torch.ops.aten
+_PARTS = PackedWeight._fields[:-1]  # the fields that hold tensors
+
+
+@runtime_checkable
+class Quantizer(Protocol):
+    """What `marlin_int4()` and the other configs are to this layer."""
+
+    def quantize(self, w: Tensor) -> PlainWeight: ...
+
+
+class MarlinQTensor(Tensor):
+    """A quantized weight, with the logical shape [N, K] and the dtype of the model that holds it.
+
+    Make one with `from_float` or another `from_` method. Its transpose, [K, N], shares its memory.
+    """
+
+    packed: PackedWeight  # always the [N, K] weight
+    scheme: Scheme
+    transposed: bool
+    is_slice: bool  # a copy that PyTorch takes for a view, so that a write to it must be refused
+
+    @staticmethod
+    def __new__(
+        cls: type[MarlinQTensor],
+        packed: PackedWeight,
+        scheme: Scheme,
+        transposed: bool = False,
+        is_slice: bool = False,
+    ) -> MarlinQTensor:
+        n, k, _ = packed.extent.shape
+        shape = (k, n) if transposed else (n, k)
+        return Tensor._make_wrapper_subclass(
+            cls, shape, dtype=packed.extent.dtype, device=packed.codes.device
+        )
+
+    def __init__(
+        self, packed: PackedWeight, scheme: Scheme, transposed: bool = False, is_slice: bool = False
+    ) -> None:
+        self.packed, self.scheme, self.transposed, self.is_slice = packed, scheme, transposed, is_slice
+        # Tracers find the inner tensors by attribute name.
+        self.__dict__.update(packed._asdict())
+
+    @classmethod
+    def from_float(cls, w: Tensor, config: Quantizer) -> MarlinQTensor:
+        """Quantizes a float [N, K] weight on its own device, for example with `marlin_int4()`."""
+        if not isinstance(config, Quantizer):
+            raise TypeError(f"expected a config such as marlin_int4(), got {config!r}")
+        if isinstance(w, MarlinQTensor):
+            raise TypeError("the weight is already quantized; call dequantize() to quantize it anew")
+        return from_plain(config.quantize(w), w.dtype)
+
+    def dequantize(self) -> Tensor:
+        """The dense weight, with this tensor's shape and dtype."""
+        w = ops.dequantize(_operand(self))
+        return w.t() if self.transposed else w
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The memory that the weight takes, scales and padding included."""
+        return sum(t.nbytes for t in _parts(self).values())
+
+    def element_size(self) -> float:  # type: ignore[override]
+        """The mean bytes a weight, so that `numel() * element_size()` is the memory, as tools assume."""
+        return self.nbytes / max(self.numel(), 1)
+
+    def share_memory_(self) -> MarlinQTensor:
+        for t in _parts(self).values():
+            t.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.packed.codes.is_shared()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"MarlinQTensor({self.scheme.weight_type}, group_size={self.scheme.group_size}, "
+            f"shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+        )
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        copy = self.detach().clone()
+        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        state = {
+            "parts": _parts(self),
+            "weight_type": self.scheme.weight_type,
+            "group_size": self.scheme.group_size,
+            "transposed": self.transposed,
+            "parameter": isinstance(self, nn.Parameter),
+        }
+        return _unpickle, (LAYOUT_VERSION, state)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple]:
+        # Compiled code is guarded on the context alone, so it too must say which parts exist.
+        names = tuple(_parts(self))
+        return list(names), (self.scheme.weight_type, self.scheme.group_size, self.transposed, names)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], context: tuple, size: Any, stride: Any
+    ) -> MarlinQTensor:
+        weight_type, group_size, transposed, _ = context
+        return _assemble(parts, Scheme(weight_type, group_size), transposed)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear and "out" not in kwargs:
+            return _linear(*args, **kwargs)
+        if not kwargs:
+            if func is torch.addmm:
+                return _addmm(*args)
+            if func is torch.matmul or func is Tensor.matmul or func is Tensor.__matmul__:
+                return _matmul(*args)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if handler := _HANDLERS.get(func):
+            return handler(*args, **kwargs)
+        # Composite ops arrive whole under inference mode.
+        result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            raise _unsupported(str(func))
+        return result
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # Tensor's own setter would change the shape, dtype and device, and leave the old weights inside.
+        if not isinstance(value, MarlinQTensor):
+            raise TypeError("the data of a quantized weight cannot become dense; assign a new nn.Parameter")
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        MarlinQTensor.__init__(self, value.packed, value.scheme, value.transposed)
+
+
+def from_plain(plain: PlainWeight, dtype: torch.dtype) -> MarlinQTensor:
+    """Packs a weight for a model of `dtype`."""
+    _check_dtype(dtype)
+    return MarlinQTensor(pack(plain, dtype), plain.scheme)
+
+
+def to_plain(w: MarlinQTensor) -> PlainWeight:
+    """The exact inverse of `from_plain`. It is [N, K] even if `w` is transposed, and may share its memory."""
+    return unpack(w.packed, w.scheme)
+
+
+def _parts(w: MarlinQTensor) -> dict[str, Tensor]:
+    return {name: t for name in _PARTS if (t := getattr(w, name)) is not None}
+
+
+def _assemble(parts: dict[str, Any], scheme: Scheme, transposed: bool) -> MarlinQTensor:
+    packed = PackedWeight._make([*map(parts.get, _PARTS), scheme.weight_type])
+    return MarlinQTensor(packed, scheme, transposed)
+
+
+def _operand(w: Any) -> PackedWeight:
+    """`w.packed`, in a form whose tensors a tracer can follow back to `w`."""
+    if not torch.compiler.is_compiling():
+        return w.packed
+    return PackedWeight(
+        w.extent, w.codes, w.scales, w.zeros, w.offsets, w.channel_scales, w.order, w.weight_type
+    )
+
+
+def _unpickle(version: int, state: dict[str, Any]) -> Tensor:
+    """Saved files name this function, so it can neither move nor change its arguments."""
+    if version != LAYOUT_VERSION:
+        raise ValueError(
+            f"this weight was saved in format {version}, and this qops reads format {LAYOUT_VERSION}: upgrade qops"
+        )
+    w = _assemble(state["parts"], Scheme(state["weight_type"], state["group_size"]), state["transposed"])
+    w.packed.check()
+    return nn.Parameter(w, requires_grad=False) if state["parameter"] else w
+
+
+torch.serialization.add_safe_globals([_unpickle])
+
+
+def _check_dtype(dtype: torch.dtype) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"a quantized weight's dtype must be float16, bfloat16 or float32, got {dtype}")
+
+
+def _unsupported(what: str) -> NotImplementedError:
+    return NotImplementedError(f"MarlinQTensor does not support {what}; dequantize() gives a dense copy")
+
+
+# Products
+
+
+def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None = None) -> Tensor:
+    """x @ W.T + bias, or x @ W + bias without `transpose`, where W is the [N, K] weight that `w` packs."""
+    packed = _operand(w)
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    elif x.dtype != packed.extent.dtype:
+        raise TypeError(f"x has dtype {x.dtype}, but the quantized weight has {packed.extent.dtype}")
+    if not transpose:
+        # No kernel sums over channels. This is the product that a backward pass needs.
+        return F.linear(x, ops.dequantize(packed).t(), bias)
+    if bias is None or (bias.ndim == 1 and bias.shape[0] == packed.extent.shape[0]):
+        return ops.linear(x, packed, bias)
+    return ops.linear(x, packed).add_(bias)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(input, MarlinQTensor) or not isinstance(weight, MarlinQTensor):
+        raise _unsupported("being the input or the bias of a linear layer")
+    return _product(input, weight, not weight.transposed, bias)
+
+
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(a, MarlinQTensor) == isinstance(b, MarlinQTensor):
+        raise _unsupported("a product unless exactly one factor is quantized")
+    if isinstance(b, MarlinQTensor):
+        return _product(a, b, b.transposed, bias)
+    y = _linear(b, a) if b.ndim == 1 else _linear(b.mT, a).mT.contiguous()
+    return y if bias is None else y.add_(bias)
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if alpha == 1 and beta == 1:
+        return _matmul(a, b, bias)
+    y = _matmul(a, b) * alpha
+    return y if beta == 0 else y.add_(bias, alpha=beta)
+
+
+# Views
+
+
+def _view(w: MarlinQTensor, transpose: bool = False, cut: PackedWeight | None = None) -> MarlinQTensor:
+    # A slice that has been made a parameter is a weight in its own right.
+    is_slice = cut is not None or (w.is_slice and not isinstance(w, nn.Parameter))
+    # Autograd gives a view its base's version counter, which an inference tensor cannot take.
+    with torch.inference_mode(w.is_inference()):
+        return MarlinQTensor(cut or w.packed, w.scheme, w.transposed != transpose, is_slice)
+
+
+def _axis(dim: int) -> int:
+    if not -2 <= dim < 2:
+        raise IndexError(f"a quantized weight has 2 dimensions, got dimension {dim}")
+    return dim % 2
+
+
+def _permute(w: MarlinQTensor, dims: list[int]) -> MarlinQTensor:
+    if sorted(map(_axis, dims)) != [0, 1]:
+        raise ValueError(f"{dims} is not a permutation of 2 dimensions")
+    return _view(w, transpose=_axis(dims[0]) == 1)
+
+
+def _reshape(w: MarlinQTensor, shape: list[int]) -> MarlinQTensor:
+    if torch.empty(w.shape, device="meta").view(shape).shape != w.shape:
+        raise _unsupported(f"a change of shape from {list(w.shape)} to {shape}")
+    return _view(w)
+
+
+def _cut(w: MarlinQTensor, dim: int, index: slice | Tensor) -> PackedWeight:
+    plain = to_plain(w)
+    return pack(plain.channels(index) if _axis(dim) == w.transposed else plain.inputs(index), w.dtype)
+
+
+def _slice(
+    w: MarlinQTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> MarlinQTensor:
+    index, size = slice(start, end, step), w.shape[dim]
+    return _view(w) if len(range(size)[index]) == size else _view(w, cut=_cut(w, dim, index))
+
+
+def _split(w: MarlinQTensor, sizes: int | list[int], dim: int = 0) -> list[MarlinQTensor]:
+    pieces, start = [], 0
+    for piece in torch.empty(w.shape[dim], device="meta").split(sizes):
+        pieces.append(_slice(w, dim, start, start + len(piece)))
+        start += len(piece)
+    return pieces
+
+
+# Copies
+
+
+def _index_select(w: MarlinQTensor, dim: int, index: Tensor) -> MarlinQTensor:
+    return MarlinQTensor(_cut(w, dim, index), w.scheme, w.transposed)
+
+
+def _index(w: MarlinQTensor, indices: list[Tensor | None]) -> MarlinQTensor:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or given[0][1].ndim != 1:
+        raise _unsupported("indexing that does not pick whole rows or whole columns")
+    return _index_select(w, *given[0])
+
+
+def _map_parts(w: MarlinQTensor, fn: Callable[[Tensor], Tensor], dtype: torch.dtype | None) -> MarlinQTensor:
+    """Scales keep their dtype, so that no change of the logical one ever rounds them."""
+    _check_dtype(dtype or w.dtype)
+    parts = {name: fn(t) for name, t in _parts(w).items()}
+    parts["extent"] = parts["extent"].to(dtype or w.dtype)
+    return _assemble(parts, w.scheme, w.transposed)
+
+
+def _to_copy(w: MarlinQTensor, *, dtype: torch.dtype | None = None, **options: Any) -> MarlinQTensor:
+    return _map_parts(w, lambda t: aten._to_copy(t, **options), dtype)
+
+
+def _empty_like(w: MarlinQTensor, *, dtype: torch.dtype | None = None, **options: Any) -> MarlinQTensor:
+    # Zeros, since kernels use `order` as addresses.
+    return _map_parts(w, lambda t: aten.zeros_like(t, **options), dtype)
+
+
+def _storage_format(w: MarlinQTensor) -> str:
+    parts = (f"{name} {t.dtype} {list(t.shape)}" for name, t in _parts(w).items() if name != "extent")
+    kind = f"{'transposed ' * w.transposed}{w.scheme.weight_type} {list(w.shape)}"
+    return f"{kind} with group size {w.scheme.group_size} ({', '.join(parts)})"
+
+
+def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(target, MarlinQTensor):
+        return target.copy_(source.dequantize(), non_blocking)
+    if target.is_slice and not isinstance(target, nn.Parameter):
+        raise NotImplementedError("a slice of a quantized weight is a copy, so a write to it would be lost")
+    if not isinstance(source, MarlinQTensor):
+        raise TypeError(
+            "a float tensor cannot be copied into a quantized weight: load float weights before quantize_"
+        )
+    if _storage_format(source) != _storage_format(target):
+        raise ValueError(
+            f"cannot copy {_storage_format(source)} into {_storage_format(target)}; "
+            "load_state_dict(..., assign=True) replaces the weight instead"
+        )
+    for name, t in _parts(target).items():
+        t.copy_(getattr(source, name), non_blocking)
+    return target
+
+
+_HANDLERS: dict[Any, Callable] = {
+    aten.linear.default: _linear,
+    aten.matmul.default: _matmul,
+    aten.mm.default: _matmul,
+    aten.mv.default: _matmul,
+    aten.addmm.default: _addmm,
+    aten.dequantize.self: MarlinQTensor.dequantize,
+    aten.equal.default: lambda *pair: torch.equal(
+        *(t.dequantize() if isinstance(t, MarlinQTensor) else t for t in pair)
+    ),
+    aten.alias.default: _view,
+    aten.detach.default: _view,
+    aten.t.default: lambda w: _view(w, transpose=True),
+    aten.transpose.int: lambda w, a, b: _view(w, transpose=_axis(a) != _axis(b)),
+    aten.permute.default: _permute,
+    aten.view.default: _reshape,
+    aten.slice.Tensor: _slice,
+    aten.split.Tensor: _split,
+    aten.split_with_sizes.default: _split,
+    aten.index_select.default: _index_select,
+    aten.index.Tensor: _index,
+    aten.clone.default: _to_copy,
+    aten._to_copy.default: _to_copy,
+    aten.empty_like.default: _empty_like,
+    aten.copy_.default: _copy_,
+}
