@@ -1,0 +1,158 @@
+"""A Triton kernel on the packed layout, for a GPU that the CUDA library does not serve.
+
+Tensor cores multiply x by the codes' own values, which every dtype holds exactly. Scales and offsets then act
+on the float32 sums, so that none of them is rounded, whatever its size. Float32 x is multiplied as tf32.
+"""
+
+# Triton takes an annotation on a kernel's parameter as an instruction, so only constants have one.
+# ruff: noqa: ANN001, ANN202
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qops.layout import BLOCK_K, TILE_N, PackedWeight
+from qops.scheme import PER_CHANNEL, WEIGHT_TYPES
+
+# K is split until there are about this many programs, a few for each SM of a large GPU.
+_TARGET_PROGRAMS = 512
+_MIN_BLOCKS_PER_SPLIT = 8
+
+
+@triton.jit
+def _load_codes(block_ptr, BITS: tl.constexpr):
+    """The [64 channels, 64 inputs] codes of one block. The axes are those of `qops.layout`."""
+    CHUNKS: tl.constexpr = BITS // 4
+    words = tl.load(block_ptr + tl.arange(0, 512 * CHUNKS))
+    # (chunk, strip and pair, t, span, row) to (channel, chunk and span, register, t, half)
+    words = words.reshape(CHUNKS, 32, 4, 2, 2).permute(1, 4, 0, 3, 2).reshape(64, 2 * CHUNKS, 1, 4, 1)
+    shifts = BITS * tl.arange(0, 16 // BITS)[:, None, None] + 16 * tl.arange(0, 2)[None, None, :]
+    return ((words >> shifts[None, None, :, :, :]) & ((1 << BITS) - 1)).reshape(64, 64)
+
+
+@triton.jit
+def _decode_float(codes, BITS: tl.constexpr):
+    """E2M1 or E4M3 as float32, with no fp8 hardware: the fields move into an fp16, and its bias is undone."""
+    SIGN: tl.constexpr = 1 << (BITS - 1)
+    MANTISSA_BITS: tl.constexpr = 1 if BITS == 4 else 3
+    EXPONENT_BIAS: tl.constexpr = 1 if BITS == 4 else 7
+    half = (codes & SIGN) << (16 - BITS) | (codes & (SIGN - 1)) << (10 - MANTISSA_BITS)
+    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (1 << (15 - EXPONENT_BIAS))
+
+
+@triton.jit
+def _decode_scales(stored, WEIGHT_TYPE: tl.constexpr):
+    if WEIGHT_TYPE == "nvfp4":
+        scales = _decode_float(stored.to(tl.int32), 8)
+    elif WEIGHT_TYPE == "mxfp4":  # a bare exponent, of which the lowest is subnormal in float32
+        scales = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        scales = stored.to(tl.float32)
+    return scales
+
+
+@triton.jit(do_not_specialize=["m", "groups", "blocks_per_group", "blocks_per_split"])
+def _gemm(
+    y_ptr,
+    x_ptr,
+    codes_ptr,
+    scales_ptr,
+    zeros_ptr,
+    offsets_ptr,
+    channel_scales_ptr,
+    bias_ptr,
+    token_scales_ptr,
+    m,
+    n,
+    k,
+    groups,
+    blocks_per_group,
+    blocks_per_split,
+    WEIGHT_TYPE: tl.constexpr,
+    BITS: tl.constexpr,
+    INTEGER: tl.constexpr,
+    GROUPS_PER_BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+):
+    """One split's share of 64 channels by BLOCK_M tokens, into y [splits, M, N]."""
+    tiles, blocks, split = tl.cdiv(n, 64), tl.cdiv(k, 64), tl.program_id(1)
+    tile = tl.program_id(0) % tiles
+    tokens = (tl.program_id(0) // tiles).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    channels = tile * 64 + tl.arange(0, 64)
+    columns = tl.arange(0, 64)
+    codes_ptr += tile.to(tl.int64) * blocks * (128 * BITS)
+
+    total = tl.zeros((64, BLOCK_M), tl.float32)
+    for step in range(blocks_per_split):
+        # A block or a group past the last one meets only zeros in x, so it may read any that exists.
+        block = split * blocks_per_split + step
+        inputs = block * 64 + columns
+        x_mask = (tokens < m)[None, :] & (inputs < k)[:, None]
+        x = tl.load(x_ptr + tokens[None, :] * k + inputs[:, None], x_mask, other=0.0)
+        codes = _load_codes(codes_ptr + tl.minimum(block, blocks - 1) * (128 * BITS), BITS)
+        for part in tl.static_range(GROUPS_PER_BLOCK):
+            group = tl.minimum(block // blocks_per_group * GROUPS_PER_BLOCK + part, groups - 1)
+            entries = group.to(tl.int64) * tiles * 64 + channels
+            in_group = columns // (64 // GROUPS_PER_BLOCK) == part
+            if not INTEGER:
+                values = _decode_float(codes, BITS)
+            elif zeros_ptr is None:
+                values = (codes - (1 << (BITS - 1))).to(tl.float32)
+            else:
+                values = (codes - tl.load(zeros_ptr + entries).to(tl.int32)[:, None]).to(tl.float32)
+            values = tl.where(in_group[None, :], values, 0.0).to(x.dtype)
+            scales = _decode_scales(tl.load(scales_ptr + entries), WEIGHT_TYPE)
+            total += tl.dot(values, x, input_precision="tf32") * scales[:, None]
+            if offsets_ptr is not None:
+                x_sums = tl.sum(tl.where(in_group[:, None], x.to(tl.float32), 0.0), axis=0)
+                total += tl.load(offsets_ptr + entries).to(tl.float32)[:, None] * x_sums[None, :]
+
+    if channel_scales_ptr is not None:
+        total *= tl.load(channel_scales_ptr + channels)[:, None]
+    if token_scales_ptr is not None:
+        total *= tl.load(token_scales_ptr + tokens, tokens < m)[None, :]
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + channels, channels < n).to(tl.float32)
+        total += tl.where(split == 0, bias, 0.0)[:, None]
+    rows = split.to(tl.int64) * m + tokens
+    y_mask = (tokens < m)[None, :] & (channels < n)[:, None]
+    tl.store(y_ptr + rows[None, :] * n + channels[:, None], total, y_mask)
+
+
+def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor | None) -> Tensor:
+    if x.is_cpu and x.dtype == torch.bfloat16:  # Triton's interpreter cannot multiply bf16
+        return linear(x.float(), w, bias, token_scales).to(x.dtype)
+    if w.order is not None:
+        x = F.pad(x, (0, 1))[:, w.order]  # -1 picks the added zero
+    (m, k), n, kind = x.shape, w.extent.shape[0], WEIGHT_TYPES[w.weight_type]
+
+    # 128 tokens of float32 would not fit in the 99 KB of shared memory that some GPUs have.
+    block_m = 16 if m <= 32 else 64 if m <= 256 or x.dtype == torch.float32 else 128
+    programs, blocks = triton.cdiv(m, block_m) * triton.cdiv(n, TILE_N), triton.cdiv(k, BLOCK_K)
+    splits = max(min(_TARGET_PROGRAMS // programs, blocks // _MIN_BLOCKS_PER_SPLIT), 1)
+    steps = triton.cdiv(blocks, splits)
+    group_size = blocks * BLOCK_K if w.group_size == PER_CHANNEL else w.group_size
+
+    y = x.new_empty(splits, m, n, dtype=x.dtype if splits == 1 else torch.float32)
+    operands = x, w.codes, w.scales, w.zeros, w.offsets, w.channel_scales, bias, token_scales
+    with torch.cuda.device_of(x):
+        _gemm[programs, splits](
+            y,
+            *(None if t is None else t.contiguous() for t in operands),
+            m,
+            n,
+            k,
+            groups=w.scales.shape[0],
+            blocks_per_group=triton.cdiv(group_size, BLOCK_K),
+            # Under NumPy 2.4, the interpreter of Triton 3.6 can loop over a constant range only.
+            blocks_per_split=tl.constexpr(steps) if x.is_cpu else steps,
+            WEIGHT_TYPE=w.weight_type,
+            BITS=kind.bits,
+            INTEGER=kind.integer,
+            GROUPS_PER_BLOCK=triton.cdiv(BLOCK_K, group_size),
+            BLOCK_M=block_m,
+        )
+    return y[0] if splits == 1 else y.sum(0).to(x.dtype)
