@@ -1,0 +1,3 @@
+from qops.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The benchmark. `suite` times the `contenders` and `peers`; `results`, `table` and `plot` report."""

@@ -1,0 +1,48 @@
+"""The `qops` command. Each subcommand is a module here."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from qops.cli.bench import bench
+from qops.cli.generate import generate
+from qops.cli.info import info
+
+_EXTRAS = {"transformers": "hf", "accelerate": "hf", "safetensors": "hf", "matplotlib": "bench"}
+
+app = typer.Typer(
+    help="Fast 4- and 8-bit linear layers for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (info, generate, bench):
+    app.command()(command)
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Runs a command and exits. An error is one line, unless QOPS_DEBUG asks for its traceback."""
+    try:
+        app(args, prog_name="qops")
+    except Exception as error:
+        if os.environ.get("QOPS_DEBUG"):
+            raise
+        print(f"qops: error: {_one_line(error)}", file=sys.stderr)
+        sys.exit(1)
+
+
+def _one_line(error: Exception) -> str:
+    package = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else None
+    if package in _EXTRAS:
+        extra = _EXTRAS[package]
+        return (
+            f'this needs {package}, from the {extra} extra: run pip install ".[{extra}]" in a clone of qops'
+        )
+    message = " ".join(str(error).split())
+    is_refusal = isinstance(error, ValueError | TypeError | OSError | RuntimeError)
+    return message if is_refusal and message else f"{type(error).__name__}: {message}"

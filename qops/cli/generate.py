@@ -1,0 +1,70 @@
+"""`qops generate`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated, Any
+
+import typer
+
+import qops
+from qops import dispatch
+from qops.cli import options
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(help="What to ask.")] = "Explain gravity in three sentences.",
+    model: Annotated[
+        str, typer.Option("--model", "-m", help="A hub id or a folder, float or already quantized.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    scheme: Annotated[
+        str | None, typer.Option(help=f"For a float model: {options.SCHEME_NAMES}.", show_default="int4")
+    ] = None,
+    group_size: options.GroupSizeOption = None,
+    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
+    chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
+    compile: Annotated[bool, typer.Option(help="On a GPU, compile the decode step.")] = True,
+    dtype: Annotated[
+        options.Dtype | None,
+        typer.Option(help="Of the activations.", show_default="the model's on a GPU, float32 on a CPU"),
+    ] = None,
+    device: options.DeviceOption = None,
+) -> None:
+    """Quantize a language model and stream its answer, then show its size and speed."""
+    from transformers import AutoConfig, AutoTokenizer  # an extra
+
+    from qops.generate import encode, stream
+
+    target = options.use_device(device)
+    config = options.config_named(scheme or "int4", group_size)
+    quantized = getattr(AutoConfig.from_pretrained(model), "quantization_config", None) is not None
+    if quantized and (scheme is not None or group_size is not None):
+        raise ValueError(f"{model} is already quantized, so it takes no --scheme or --group-size")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    inputs = encode(tokenizer, prompt, chat)
+    activations = "auto" if dtype is None and target.type == "cuda" else options.dtype_on(target, dtype)
+    network = qops.from_pretrained(model, None if quantized else config, dtype=activations, device_map=target)
+
+    compiled = compile and target.type == "cuda"
+    if compiled:
+        print("Compiling, which can take a minute or two (--no-compile skips it).", file=sys.stderr)
+    timings = stream(network, tokenizer, inputs, max_new_tokens, temperature, static=compiled)
+
+    rate = timings.tokens_per_second
+    speed = "too few to time" if rate is None else f"{rate:.1f} tokens/s"
+    mode = "compiled" if compiled else "eager"
+    print(f"\nSize:    {_sizes(network)}")
+    print(f"Speed:   {speed} ({timings.tokens} tokens, the first after {timings.first_token:.2f} s)")
+    print(f"Warm-up: {timings.warm_up:.1f} s{' with compilation' if compiled else ''}, not counted above")
+    print(f"Ran on:  {options.device_name(target)}, {dispatch.choose(target)[0]} back end, {mode}")
+
+
+def _sizes(model: Any) -> str:
+    weights = list(model.parameters())
+    before, after = sum(w.numel() * w.dtype.itemsize for w in weights), sum(w.nbytes for w in weights)
+    layers = sum(isinstance(w, qops.MarlinQTensor) for w in weights)
+    return (
+        f"{before / 1e6:,.1f} MB in {str(model.dtype).removeprefix('torch.')} -> {after / 1e6:,.1f} MB, "
+        f"with {layers} layers quantized"
+    )

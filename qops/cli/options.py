@@ -1,0 +1,79 @@
+"""Options that several commands share, and what they stand for."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Annotated
+
+import torch
+import typer
+
+import qops
+from qops.quantize.configs import Config
+
+_SCHEMES: dict[str, Callable[..., Config]] = {
+    "int4": qops.marlin_int4,
+    "int4-sym": functools.partial(qops.marlin_int4, symmetric=True),
+    "int8": qops.marlin_int8,
+    "fp8": qops.marlin_fp8,
+    "nvfp4": qops.marlin_nvfp4,
+    "mxfp4": qops.marlin_mxfp4,
+}
+SCHEME_NAMES = ", ".join(_SCHEMES)
+
+
+class Dtype(enum.Enum):
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+
+
+DeviceOption = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if there is one")
+]
+DtypeOption = Annotated[
+    Dtype | None, typer.Option(help="Of the activations.", show_default="bfloat16 on a GPU, float32 on a CPU")
+]
+GroupSizeOption = Annotated[
+    int | None,
+    typer.Option(help="Inputs to a scale: 32, 64, 128, 256, or -1 for all.", show_default="the scheme's own"),
+]
+
+
+def config_named(scheme: str, group_size: int | None) -> Config:
+    if scheme not in _SCHEMES:
+        raise ValueError(f"unknown scheme {scheme!r}: expected one of {SCHEME_NAMES}")
+    if group_size is None:
+        return _SCHEMES[scheme]()
+    if scheme in ("nvfp4", "mxfp4"):
+        raise ValueError(f"{scheme} fixes its own group size, so it takes no --group-size")
+    return _SCHEMES[scheme](group_size=group_size)
+
+
+def devices() -> list[torch.device]:
+    """All that qops can run on here, best first."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [*(torch.device("cuda", index) for index in range(gpus)), torch.device("cpu")]
+
+
+def use_device(name: str | None) -> torch.device:
+    """The device of that name, or the best one. A GPU becomes the current device."""
+    present = {str(device): device for device in devices()}
+    device = devices()[0] if name is None else present.get("cuda:0" if name == "cuda" else name)
+    if device is None:
+        raise ValueError(f"there is no device {name!r} here, only {', '.join(present)}")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def device_name(device: torch.device) -> str:
+    return "CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
+
+
+def dtype_on(device: torch.device, choice: Dtype | None) -> torch.dtype:
+    if choice is not None:
+        return getattr(torch, choice.value)
+    return torch.float32 if device.type == "cpu" else torch.bfloat16

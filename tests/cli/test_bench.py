@@ -1,0 +1,67 @@
+import pytest
+
+from qops.backends import reference
+from qops.bench import suite
+from qops.bench.floor import Floor
+from qops.bench.results import read_csv
+
+pytest.importorskip("matplotlib")
+
+
+def test_writes_a_table_a_csv_and_a_plot(run, device, tmp_path):
+    shapes = "2048x2048,1024x4096" if device == "cuda" else "256x64,128x200"
+    peers = {"cuda": ["tinygemm"], "cpu": []}[device]
+    code, out, err = run(
+        *("bench", "--shapes", shapes, "--tokens", "17,1", "--scheme", "int4,nvfp4"),
+        *("--peers", ",".join(peers) or "none", "--device", device, "--out", tmp_path / "new"),
+    )
+    assert code == 0, err
+
+    dense = "cublas" if device == "cuda" else "dense"
+    rows = read_csv(tmp_path / "new" / "bench.csv")
+    assert sorted((row.contender, f"{row.k}x{row.n}", row.m) for row in rows) == sorted(
+        (name, shape, m)
+        for name in ("qops int4", "qops nvfp4", dense, "floor", *peers)
+        for shape in shapes.split(",")
+        for m in (1, 17)
+    ), out
+    assert all(row.us > 0 for row in rows)
+    assert f"qops nvfp4 vs {dense}" in out
+    assert ("host/call" in out) == (device == "cuda")
+    assert f"Layer {shapes.split(',')[1]}" in (tmp_path / "new" / "bench.md").read_text(encoding="utf-8")
+    assert (tmp_path / "new" / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_result_from_the_forced_back_end_fails_the_run(run, monkeypatch, tmp_path):
+    right = reference.linear
+    monkeypatch.setattr(reference, "linear", lambda x, *rest: right(x, *rest) * (1.01 if len(x) > 1 else 1))
+    monkeypatch.setattr(suite, "measure_floor", lambda *_: Floor(1e4, 1e5))
+    code, out, err = run(
+        *("bench", "--shapes", "128x64", "--tokens", "1,2", "--scheme", "int4"),
+        *("--backend", "reference", "--device", "cpu", "--out", tmp_path),
+    )
+    assert (code, err.splitlines()[-1]) == (1, "qops: error: wrong results from qops int4")
+    assert "WRONG: qops int4 on 128x64 at M = 2" in out
+    assert [row.m for row in read_csv(tmp_path / "bench.csv") if row.contender == "qops int4"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--shapes llama-9", "unknown shape 'llama-9'"),
+        ("--shapes 0x64", "unknown shape '0x64'"),
+        ("--tokens 1,0", "positive integers"),
+        ("--tokens many", "'many'"),
+        ("--scheme int3", "unknown scheme 'int3'"),
+        ("--group-size 48", "got 48"),
+        ("--scheme mxfp4 --group-size 64", "mxfp4 fixes its own group size"),
+        ("--peers exllama", "unknown peer 'exllama'"),
+        ("--peers marlin", "marlin needs a CUDA GPU"),
+        ("--backend wgmma", "it needs a CUDA GPU"),
+        ("--backend fast", "unknown back end 'fast'"),
+        ("--device cuda:99", "no device 'cuda:99'"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(refused, tmp_path, options, cause):
+    assert cause in refused("bench", "--device", "cpu", "--out", tmp_path / "new", *options.split())
+    assert not (tmp_path / "new").exists()
