@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qops import dispatch
-from qops.backends import cpu, cuda, reference
+from qops.backends import cpu, cuda
 from qops.layout import PackedWeight
 from qops.scheme import FLOAT_DTYPES, expect
 
@@ -92,7 +92,7 @@ def _linear_fake(x: Tensor, *rest: Any) -> Tensor:
 def _dequantize(*weight: Any) -> Tensor:
     w = PackedWeight(*weight)
     w.check()
-    return (cpu if w.codes.is_cpu else reference).dequantize(w, w.extent.dtype)
+    return cpu.dequantize(w, w.extent.dtype)
 
 
 def _dequantize_fake(extent: Tensor, *_: Any) -> Tensor:
