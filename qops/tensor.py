@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qops import ops
+from qops.formats import awq, gptq, marlin
 from qops.layout import LAYOUT_VERSION, PackedWeight, pack, unpack
 from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme
 
@@ -69,6 +70,48 @@ class MarlinQTensor(Tensor):
         if isinstance(w, MarlinQTensor):
             raise TypeError("the weight is already quantized; call dequantize() to quantize it anew")
         return from_plain(config.quantize(w), w.dtype)
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor | None,
+        scales: Tensor,
+        g_idx: Tensor | None = None,
+        *,
+        bits: int | None = None,
+        group_size: int | None = None,
+        v2: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> MarlinQTensor:
+        """Imports a GPTQ layer exactly. The shapes give `bits` and `group_size`, and the scales give `dtype`.
+
+        `v2` says that the zero points are stored as they are, and not less 1.
+        """
+        bits = _bits_of(qzeros, scales) if bits is None else bits
+        plain = gptq.read_gptq(qweight, qzeros, scales, g_idx, bits=bits, group_size=group_size, v2=v2)
+        return from_plain(plain, dtype or scales.dtype)
+
+    @classmethod
+    def from_awq(
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor | None,
+        scales: Tensor,
+        *,
+        bits: int | None = None,
+        group_size: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> MarlinQTensor:
+        """Imports a layer in AWQ's GEMM format exactly, with the defaults of `from_gptq`."""
+        bits = _bits_of(qweight, scales) if bits is None else bits
+        plain = awq.read_awq(qweight, qzeros, scales, bits=bits, group_size=group_size)
+        return from_plain(plain, dtype or scales.dtype)
+
+    @classmethod
+    def from_marlin(cls, B: Tensor, s: Tensor, *, dtype: torch.dtype | None = None) -> MarlinQTensor:
+        """Imports the two buffers of an original Marlin layer exactly."""
+        return from_plain(marlin.read_marlin(B, s), dtype or s.dtype)
 
     def dequantize(self) -> Tensor:
         """The dense weight, with this tensor's shape and dtype."""
@@ -172,6 +215,11 @@ def to_plain(w: MarlinQTensor) -> PlainWeight:
     return unpack(w.packed, w.scheme)
 
 
+def _bits_of(words: Tensor | None, scales: Tensor) -> int:
+    """The width of the fields in `words`, a row of which has one for each channel. Without them, 4."""
+    return 8 if words is not None and words.shape[-1] * words.element_size() == scales.shape[-1] > 4 else 4
+
+
 def _parts(w: MarlinQTensor) -> dict[str, Tensor]:
     return {name: t for name in _PARTS if (t := getattr(w, name)) is not None}
 
@@ -227,9 +275,9 @@ def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None =
     if not transpose:
         # No kernel sums over channels. This is the product that a backward pass needs.
         return F.linear(x, ops.dequantize(packed).t(), bias)
-    if bias is None or (bias.ndim == 1 and bias.shape[0] == packed.extent.shape[0]):
+    if bias is None or (bias.ndim == 1 and bias.shape[0] != 1):
         return ops.linear(x, packed, bias)
-    return ops.linear(x, packed).add_(bias)
+    return ops.linear(x, packed).add_(bias)  # it broadcasts in another way
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
