@@ -1,7 +1,9 @@
 """Fast 4- and 8-bit linear layers for PyTorch. The names in `__all__` are the public API."""
 
+from qops import compat as compat
 from qops import ops as ops  # registers torch.ops.qops
 from qops.api import quantize_
+from qops.checkpoints import from_pretrained
 from qops.dispatch import backend
 from qops.quantize.configs import marlin_fp8, marlin_int4, marlin_int8, marlin_mxfp4, marlin_nvfp4
 from qops.tensor import MarlinQTensor
@@ -9,6 +11,7 @@ from qops.tensor import MarlinQTensor
 __all__ = [
     "MarlinQTensor",
     "backend",
+    "from_pretrained",
     "marlin_fp8",
     "marlin_int4",
     "marlin_int8",

@@ -15,6 +15,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from qops.formats.fields import pack_fields, unpack_fields
 from qops.scheme import FLOAT_DTYPES, MIN_GROUP_SIZE, PER_CHANNEL, PlainWeight, Scheme, expect
 
 STEP_K = 16
@@ -46,7 +47,7 @@ def infer_groups(weight_type: str, k: int, scales: Tensor) -> tuple[Scheme, Tens
     scheme = covering_scheme(weight_type, k, count)
     if scheme.groups(k) == count:
         return scheme, None
-    if k % count or count > k:
+    if k % count:
         raise ValueError(f"{count} rows of scales cannot share out {k} inputs")
     return scheme, torch.arange(k, device=scales.device) // (k // count)
 
@@ -65,10 +66,8 @@ def untile_codes(words: Tensor, bits: int) -> Tensor:
     """Marlin's int32 tiles to uint8 [N, K]."""
     k, n = STEP_K * words.shape[0], 2 * words.shape[1] // bits
     _check_whole_tiles(n, k)
-    fields = words.contiguous().view(torch.uint8)
-    if bits == 4:
-        fields = torch.stack([fields & 15, fields >> 4], dim=-1)
-    return fields.view(k // STEP_K, n // TILE_N, 8, 4, 4, 2, 2, 2).permute(_TO_PLAIN[bits]).reshape(n, k)
+    fields = unpack_fields(words, bits, axis=1).view(k // STEP_K, n // TILE_N, 8, 4, 4, 2, 2, 2)
+    return fields.permute(_TO_PLAIN[bits]).reshape(n, k)
 
 
 def tile_codes(codes: Tensor, bits: int) -> Tensor:
@@ -76,9 +75,7 @@ def tile_codes(codes: Tensor, bits: int) -> Tensor:
     n, k = codes.shape
     _check_whole_tiles(n, k)
     fields = codes.reshape(n // TILE_N, 4, 2, 8, k // STEP_K, 2, 4, 2).permute(_TO_STORED[bits])
-    if bits == 4:
-        fields = fields[..., 0] | fields[..., 1] << 4
-    return fields.contiguous().view(k // STEP_K, 2 * n * bits).view(torch.int32)
+    return pack_fields(fields.reshape(k // STEP_K, n * STEP_K), bits, axis=1)
 
 
 def permute_scales(table: Tensor, grouped: bool | None = None) -> Tensor:
