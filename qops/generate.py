@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +51,17 @@ def encode(tokenizer: Any, prompt: str, chat: bool = True) -> BatchEncoding:
     return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
 
 
+def room_for_answer(config: Any, inputs: BatchEncoding, wanted: int) -> int:
+    """As many of the `wanted` tokens as fit behind the prompt in the context of a model with that config."""
+    used = inputs["input_ids"].shape[1]
+    context = getattr(config.get_text_config(), "max_position_embeddings", None) or used + wanted
+    if used == 0:
+        raise ValueError("the prompt has no tokens")
+    if used >= context:
+        raise ValueError(f"the prompt has {used} tokens, and the model takes {context} in all")
+    return min(wanted, context - used)
+
+
 def stream(
     model: Any,
     tokenizer: Any,
@@ -59,21 +71,14 @@ def stream(
     static: bool = False,
 ) -> Timings:
     """Prints the answer as it comes. On a GPU, a `static` cache makes transformers compile decoding."""
-    prompt_length = inputs["input_ids"].shape[1]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if prompt_length == 0:
-        raise ValueError("the prompt has no tokens")
-    if context is not None:
-        if prompt_length >= context:
-            raise ValueError(f"the prompt has {prompt_length} tokens, and the model takes {context} in all")
-        max_new_tokens = min(max_new_tokens, context - prompt_length)
-
-    arguments = {**inputs.to(model.device), "use_cache": True, "cache_implementation": None}
+    arguments: dict[str, Any] = {**inputs.to(model.device), "use_cache": True, "cache_implementation": None}
     arguments |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    arguments |= {"num_beams": 1, "pad_token_id": tokenizer.pad_token_id or tokenizer.eos_token_id}
+    arguments |= {"num_beams": 1, "pad_token_id": tokenizer.eos_token_id}
     if static:
         # Both passes share it: another length would compile again, and another address record a new graph.
-        arguments["past_key_values"] = cache = StaticCache(model.config, prompt_length + max_new_tokens)
+        cache = StaticCache(model.config, max_cache_len=inputs["input_ids"].shape[1] + max_new_tokens)
+        renamed = "cache" in inspect.signature(model.prepare_inputs_for_generation).parameters
+        arguments["cache" if renamed else "past_key_values"] = cache  # the name depends on the release
 
     start = time.perf_counter()
     warm_up_tokens = min(_WARM_UP_TOKENS if static else 1, max_new_tokens)

@@ -34,17 +34,26 @@ def generate(
     """Quantize a language model and stream its answer, then show its size and speed."""
     from transformers import AutoConfig, AutoTokenizer  # an extra
 
-    from qops.generate import encode, stream
+    from qops.generate import encode, room_for_answer, stream
 
     target = options.use_device(device)
     config = options.config_named(scheme or "int4", group_size)
-    quantized = getattr(AutoConfig.from_pretrained(model), "quantization_config", None) is not None
-    if quantized and (scheme is not None or group_size is not None):
-        raise ValueError(f"{model} is already quantized, so it takes no --scheme or --group-size")
+    architecture = AutoConfig.from_pretrained(model)
     tokenizer = AutoTokenizer.from_pretrained(model)
     inputs = encode(tokenizer, prompt, chat)
+    max_new_tokens = room_for_answer(architecture, inputs, max_new_tokens)
     activations = "auto" if dtype is None and target.type == "cuda" else options.dtype_on(target, dtype)
-    network = qops.from_pretrained(model, None if quantized else config, dtype=activations, device_map=target)
+    try:
+        network = qops.from_pretrained(model, config, dtype=activations, device_map=target)
+    except ValueError as error:
+        # Only the loader knows every place where a checkpoint may say so. It refuses before reading weights.
+        if "is already quantized" not in str(error):
+            raise
+        if scheme is not None or group_size is not None:
+            raise ValueError(
+                f"{model} is already quantized, so it takes no --scheme or --group-size"
+            ) from None
+        network = qops.from_pretrained(model, dtype=activations, device_map=target)
 
     compiled = compile and target.type == "cuda"
     if compiled:

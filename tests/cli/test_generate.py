@@ -1,0 +1,144 @@
+import re
+import shutil
+
+import pytest
+import torch
+
+import qops
+
+transformers = pytest.importorskip("transformers")
+tokenizers = pytest.importorskip("tokenizers")
+
+WORDS = ["<unk>", "user:", "bot:", *(f"w{i}" for i in range(125))]
+CONTEXT = 32
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A random one-block Llama that never ends an answer, with a word for each token."""
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS),
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        max_position_embeddings=CONTEXT,
+        initializer_range=0.2,
+        eos_token_id=None,
+    )
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "user: {{ messages[0].content }}{% if add_generation_prompt %} bot:{% endif %}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(
+        folder
+    )
+    return folder
+
+
+@pytest.fixture
+def generate(run, folder):
+    """The answer and the report, on the CPU unless the options say otherwise."""
+
+    def generate(*options):
+        code, out, err = run("generate", "--model", folder, "--device", "cpu", "-n", 8, *options)
+        assert code == 0, err
+        return out.rsplit("\n\n", 1)
+
+    return generate
+
+
+def quantized(folder, config):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model, qops.quantize_(model, config)
+
+
+def greedy(model, text):
+    prompt = torch.tensor([[WORDS.index(word) for word in text.split()]])
+    return " ".join(WORDS[token] for token in model.generate(prompt, max_new_tokens=8)[0, -8:])
+
+
+@pytest.mark.parametrize(
+    ("options", "config", "text"),
+    [
+        ("", qops.marlin_int4(), "user: w1 w2 bot:"),
+        ("--no-chat --scheme int4-sym --group-size 32", qops.marlin_int4(32, symmetric=True), "w1 w2"),
+        ("--scheme mxfp4", qops.marlin_mxfp4(), "user: w1 w2 bot:"),
+    ],
+)
+def test_answers_as_the_quantized_model_does(generate, folder, options, config, text):
+    model, _ = quantized(folder, config)
+    answer, report = generate("w1 w2", *options.split())
+    assert answer == greedy(model, text)
+    after = sum(w.nbytes for w in model.parameters()) / 1e6
+    assert f"2.9 MB in float32 -> {after:.1f} MB, with 7 layers quantized" in report
+    assert re.search(r"[\d.]+ tokens/s \(8 tokens", report)
+
+
+def test_runs_on_each_device(generate, device):
+    answer, report = generate("w1 w2", "--device", device)
+    assert len(answer.split()) == 8
+    assert report.endswith({"cpu": "eager\n", "cuda": "compiled\n"}[device])
+
+
+def test_nothing_compiles_after_the_warm_up(folder, device, capsys):
+    from qops.generate import encode, stream
+
+    events = []
+
+    def backend(graph, _):
+        events.append("compile")
+        return graph
+
+    torch.compiler.reset()
+    model = qops.from_pretrained(folder, qops.marlin_int4(), dtype=torch.float32, device_map=device)
+    compilation = transformers.CompileConfig(backend=backend, mode=None, fullgraph=True)
+    compilation._compile_all_devices = True
+    model.generation_config.compile_config = compilation
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs, decode = encode(tokenizer, "w1 w2"), tokenizer.decode
+    tokenizer.decode = lambda *args, **kwargs: (events.append("token"), decode(*args, **kwargs))[1]
+
+    stream(model, tokenizer, inputs, 8, static=True)
+    assert events[0] == "compile"
+    assert "compile" not in events[events.index("token") :]
+    if device == "cpu":  # a GPU's rounding could tip a close choice of token
+        assert capsys.readouterr().out.strip() == greedy(
+            quantized(folder, qops.marlin_int4())[0], "user: w1 w2 bot:"
+        )
+
+
+def test_runs_a_quantized_checkpoint_as_it_is(generate, refused, folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    model, _ = quantized(folder, qops.marlin_int4(64))
+    model.save_pretrained(tmp_path)
+    assert generate("w3", "--model", tmp_path)[0] == greedy(model, "user: w3 bot:")
+    assert "already quantized" in refused("generate", "--model", tmp_path, "--scheme", "int8")
+
+
+def test_the_answer_ends_with_the_context(generate):
+    answer, report = generate("w1 " * (CONTEXT - 1), "--no-chat", "--temperature", 0.8)
+    assert len(answer.split()) == 1
+    assert "too few to time" in report
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [(0, "the prompt has no tokens"), (CONTEXT, f"takes {CONTEXT} in all")]
+)
+def test_a_prompt_that_cannot_be_answered_is_refused(refused, folder, words, cause):
+    assert cause in refused("generate", "w1 " * words, "--no-chat", "--model", folder)
+
+
+def test_a_folder_without_a_model_is_refused(refused, tmp_path):
+    assert str(tmp_path) in refused("generate", "--model", tmp_path)
+    assert str(tmp_path / "absent") in refused("generate", "--model", tmp_path / "absent")
+
+
+@pytest.mark.hub
+def test_the_default_model_answers_sensibly(run):
+    code, out, err = run("generate", "What is the capital of France?", "-n", 10, "--no-compile")
+    assert code == 0, err
+    assert "Paris" in out
+    assert "with 210 layers quantized" in out
