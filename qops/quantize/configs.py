@@ -59,7 +59,7 @@ def _scale_dtype(w: Tensor) -> torch.dtype:
 def _in_blocks(
     w: Tensor, scheme: Scheme, round_groups: Callable[[Tensor], tuple[Tensor, ...]], row_multiple: int = 1
 ) -> list[Tensor]:
-    """Applies `round_groups` to a few rows at a time. Gives its codes as [N, K], then its tables as [N, G]."""
+    """Applies `round_groups` to a few rows at a time. Gives its codes as [N, K] and its tables as [N, G]."""
     (n, k), groups = w.shape, scheme.groups(w.shape[1])
     width = k if groups == 1 else groups * scheme.group_size
     rows = n if w.is_meta else (_CPU_BLOCK if w.is_cpu else _GPU_BLOCK) // width
@@ -134,8 +134,8 @@ class Nvfp4Config(Config):
 
     def _quantize(self, w: Tensor) -> PlainWeight:
         scheme = Scheme("nvfp4", 16)
-        # Files hold the global scale itself, so start from that. The bound keeps every product a normal number.
-        global_scale = (rounding.FP8_MAX * rounding.FP4_MAX / _peak(w)).clamp(max=2.0**100)
+        # Files hold the global scale, so start from that. The bounds keep every product in float32's range.
+        global_scale = rounding.FP8_MAX * rounding.FP4_MAX / _peak(w).clamp(1e-30, 3.4e38)
         scale = 1 / global_scale
         codes, scales = _in_blocks(w, scheme, lambda g: rounding.to_nvfp4(g, scale, self.search, w.dtype))
         return PlainWeight(scheme, codes, scales, channel_scales=scale.repeat(len(w)))
@@ -155,8 +155,8 @@ class Mxfp4Config(Config):
 def marlin_int4(group_size: int | None = None, symmetric: bool = False, *, search: bool = True) -> Config:
     """4-bit integers, with a scale and (unless `symmetric`) an integer zero point for each group of inputs.
 
-    `group_size` is 32, 64, 128, 256 or -1 (per channel). None takes the largest of 128, 64 and 32 that divides
-    K, or else 128 with a short last group. `search` clips each group's range where that lowers its error.
+    `group_size` is 32, 64, 128, 256 or -1 (per channel). None takes the largest of 128, 64 and 32 that
+    divides K, or else 128 with a short last group. `search` clips a group where that lowers its error.
     """
     return IntegerConfig(4, group_size, symmetric, search)
 

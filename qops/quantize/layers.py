@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from qops.quantize.configs import Config
-from qops.tensor import MarlinQTensor
+from qops.tensor import MarlinQTensor, UnsupportedError
 
 Configs = Config | Mapping[str, Config | None]
 Filter = Callable[[nn.Module, str], bool]
@@ -46,7 +47,7 @@ def choose_layers(
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     _check_configs(config, [name for name, module in modules.items() if is_linear(module)])
-    heads, unservable = _heads(model), _unservable(model)
+    spared = _spared(model)
 
     def verdict(name: str, module: nn.Module, attribute: str, w: Tensor) -> Config | str:
         if attribute != "weight" or not is_linear(module):
@@ -59,15 +60,16 @@ def choose_layers(
         chosen = config if isinstance(config, Config) else config[pattern]
         if chosen is None:
             return f"the pattern {pattern!r} leaves it out"
-        if module in heads and filter_fn is None and _matches(pattern, "\0"):
-            return "the model's head; name it in the config or in filter_fn to quantize it"
-        return unservable.get(module) or _obstacle(module, w) or chosen
+        if module in spared and filter_fn is None and not _singles_out(pattern, name):
+            return f"{spared[module]}; a pattern or filter_fn can ask for it"
+        return _obstacle(module, w, chosen) or chosen
 
     # A tied weight has several holders, and one module may go by several names.
     holders: dict[int, dict[str, tuple[nn.Module, Config | str]]] = {}
     for name, module in modules.items():
         for attribute, w in module.named_parameters(recurse=False, remove_duplicate=False):
-            if not isinstance(w, MarlinQTensor) and (nn.parameter.is_lazy(w) or w.ndim >= 2):
+            is_matrix = attribute == "weight" if nn.parameter.is_lazy(w) else w.ndim >= 2
+            if is_matrix and not isinstance(w, MarlinQTensor):
                 label = name if attribute == "weight" else f"{name}.{attribute}".lstrip(".")
                 holders.setdefault(id(w), {})[label] = module, verdict(name, module, attribute, w)
 
@@ -88,10 +90,15 @@ def choose_layers(
 
 
 def _matches(pattern: str, name: str) -> bool:
-    """A glob matches the whole name or its last components. After "re:" comes a regular expression."""
+    """A glob matches any run of the name's components. After "re:", a regular expression matches it all."""
     if pattern.startswith("re:"):
         return re.fullmatch(pattern[3:], name) is not None
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _singles_out(pattern: str, name: str) -> bool:
+    """Whether a pattern that matches `name` would miss a sibling, as "*" and the parent's name would not."""
+    return not _matches(pattern, f"{name.rpartition('.')[0]}.sibling".lstrip("."))
 
 
 def _first_match(configs: Mapping[str, Config | None], name: str) -> str | None:
@@ -107,42 +114,40 @@ def _check_configs(configs: object, names: list[str]) -> None:
         if not isinstance(pattern, str) or not isinstance(config, Config | None):
             raise TypeError(f"expected a name pattern and a config or None, got {pattern!r}: {config!r}")
         try:
-            if not any(_matches(pattern, name) for name in names):
-                raise ValueError(
-                    f"the pattern {pattern!r} matches no linear layer; the first are {names[:3]}"
-                )
+            found = any(_matches(pattern, name) for name in names)
         except re.error as error:
             raise ValueError(f"the pattern {pattern!r} is not a regular expression: {error}") from None
+        if not found:
+            raise ValueError(
+                f"the pattern {pattern!r} matches no linear layer. Patterns are globs, or regular "
+                f"expressions after 're:', and the first names are {names[:3]}"
+            )
 
 
-def _heads(model: nn.Module) -> set[nn.Module]:
-    """The output layers of language models anywhere in `model`."""
-    heads = set()
+def _spared(model: nn.Module) -> dict[nn.Module, str]:
+    """The layers that stay in float unless they are asked for, and what each one is."""
+    spared = {}
+    vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
     for name, module in model.named_modules():
-        if name.rpartition(".")[2] == "lm_head":
-            heads.update(module.modules())
-        if hasattr(module, "get_output_embeddings"):
-            heads.add(module.get_output_embeddings())  # type: ignore[operator]
-    return heads
+        # These two lists of children are transformers' and PEFT's own.
+        fragile = set(getattr(module, "_keep_in_fp32_modules", None) or ())
+        for path, child in module.named_modules() if fragile else ():
+            if fragile.intersection(path.split(".")):
+                spared[child] = "marked by the model as needing float32"
+        for path in getattr(module, "adapter_layer_names", ()):
+            if isinstance(adapters := getattr(module, path, None), nn.Module):
+                spared |= dict.fromkeys(adapters.modules(), "part of an adapter")
+
+        leaf, width = name.rpartition(".")[2], getattr(module, "out_features", None)
+        head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
+        if leaf == "lm_head" or (leaf in ("head", "output") and width in vocabularies):
+            head = module
+        if isinstance(head, nn.Module):
+            spared |= dict.fromkeys(head.modules(), "the model's head")
+    return spared
 
 
-def _unservable(model: nn.Module) -> dict[nn.Module, str]:
-    """Linear layers that their parents are known to need in float."""
-    reasons = {}
-    for parent in model.modules():
-        kept = {*(getattr(parent, "_keep_in_fp32_modules", None) or ())}
-        kept.update(getattr(parent, "_keep_in_fp32_modules_strict", None) or ())
-        for name, module in parent.named_modules() if kept else ():
-            if kept.intersection(name.split(".")):
-                reasons[module] = "the model asks to keep it in float"
-        # PEFT's own list of the children that hold adapters.
-        for name in getattr(parent, "adapter_layer_names", ()):
-            if isinstance(adapters := getattr(parent, name, None), nn.Module):
-                reasons.update(dict.fromkeys(adapters.modules(), "part of an adapter"))
-    return reasons
-
-
-def _obstacle(module: nn.Module, w: Tensor) -> str | None:
+def _obstacle(module: nn.Module, w: Tensor, config: Config) -> str | None:
     if nn.parameter.is_lazy(w) or w.numel() == 0:
         return "it has no weights"
     if w.ndim != 2:
@@ -151,7 +156,29 @@ def _obstacle(module: nn.Module, w: Tensor) -> str | None:
         return f"its weight is a {type(w).__name__}"
     if getattr(getattr(module, "_hf_hook", None), "offload", False):
         return "its weight is offloaded"
+    if _needs_dense_weight(module, config):
+        return f"{type(module).__name__}.forward does more with the weight than multiply by it"
     return None
+
+
+def _needs_dense_weight(module: nn.Module, config: Config) -> bool:
+    """Tries a subclass's own `forward` on a copy whose tensors are on the meta device."""
+    if (
+        not isinstance(module, nn.Linear)
+        or type(module).forward is nn.Linear.forward
+        or any(module.children())
+    ):
+        return False
+    trial = copy.copy(module)
+    trial._parameters = {name: p if p is None else p.to("meta") for name, p in module._parameters.items()}  # type: ignore[misc]
+    trial._buffers = {name: b if b is None else b.to("meta") for name, b in module._buffers.items()}
+    try:
+        x = trial.weight.new_empty(2, trial.weight.shape[1])
+        trial._parameters["weight"] = nn.Parameter(MarlinQTensor.from_float(trial.weight, config), False)
+        type(module).forward(trial, x)
+    except Exception as error:  # any other failure is the trial's own, such as an argument that it lacks
+        return isinstance(error, UnsupportedError)
+    return False
 
 
 def _describe(module: nn.Module, attribute: str, w: Tensor) -> str:

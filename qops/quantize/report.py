@@ -20,13 +20,10 @@ class Report:
     bytes_after: int
 
     def __repr__(self) -> str:
-        count = len(self.quantized)
-        lines = [
-            f"Quantized {count} layer{'s' * (count != 1)}: {_size(self.bytes_before)} -> {_size(self.bytes_after)}",
-            *self._rows(self.quantized),
-        ]
+        count, change = len(self.quantized), f"{_size(self.bytes_before)} -> {_size(self.bytes_after)}"
+        lines = [f"Quantized {count} layer{'s' * (count != 1)}: {change}", *self._rows(self.quantized)]
         if self.skipped:
-            lines += ["Left as they were:", *self._rows(self.skipped)]
+            lines += ["Left alone:", *self._rows(self.skipped)]
         return "\n".join(lines)
 
     def _rows(self, notes: dict[str, str]) -> list[str]:

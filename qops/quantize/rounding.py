@@ -1,19 +1,24 @@
 """Rounds float32 groups, [rows, groups, inputs], to each kind of code.
 
-Codes are always chosen against the scale as it will be stored, so that its rounding costs nothing. Nothing here
-reads a value back from the device.
+Codes are always chosen against the scale as it will be stored, so that its rounding costs nothing. Nothing
+here waits for the device.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 FP8_MAX = 448.0
 FP4_MAX = 6.0
-_CLIP_RATIOS = tuple(1 - 0.025 * step for step in range(11))
+# What the search takes off a 4-bit group's range, in 64ths.
+_CLIPS = (0, -3, -1, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 19, 24)
+# Error that lies along the group's own weights scales the layer's output, and adds up over groups where the
+# rest averages out. Clipping always errs that way, so the search counts that part this many times more.
+_DRIFT_WEIGHT = 8
 _FLOAT32_TINY = torch.finfo(torch.float32).tiny
 
 
@@ -28,57 +33,58 @@ def stored_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     return scale.clamp(step, info.max).to(dtype).float()
 
 
-def _least_error(
-    w: Tensor, candidates: Iterable[tuple[Tensor, ...]], nearest: Callable[..., Tensor]
-) -> tuple[Tensor, ...]:
-    """For each group, the first candidate (scale, ...) with the least squared error.
+def _best(w: Tensor, nearest: Callable[..., Tensor], scales: Tensor, *tables: Tensor) -> list[Tensor]:
+    """Picks a candidate for each group from `scales` and `tables`, which are [candidates, rows, groups, 1].
 
-    `nearest(w / scale, ...)` gives the values that the candidate's codes would stand for.
+    `nearest(w / scale, *table)` gives the values that a candidate's codes would stand for. No group ends with
+    more squared error than the first candidate gives it.
     """
-    best, *others = candidates
-    if not others:
-        return best
-
-    def error(scale: Tensor, *rest: Tensor) -> Tensor:
+    if len(scales) == 1:
+        return [t[0] for t in (scales, *tables)]
+    direction = F.normalize(w / scales[0], dim=-1)
+    error, drift = torch.empty_like(scales), torch.empty_like(scales)
+    for i, (scale, *table) in enumerate(zip(scales, *tables, strict=True)):
         steps = w / scale
-        return torch.linalg.vector_norm(nearest(steps, *rest).sub_(steps), dim=-1, keepdim=True) * scale
+        miss = nearest(steps, *table).sub_(steps)
+        torch.linalg.vector_norm(miss, dim=-1, keepdim=True, out=error[i])
+        torch.sum(miss.mul_(direction), dim=-1, keepdim=True, out=drift[i])
+    error, drift = (t.mul_(scales / scales[0]).square_() for t in (error, drift))
+    loss = drift.mul_(_DRIFT_WEIGHT).add_(error).masked_fill_(error > error[0], torch.inf)
+    choice = loss.min(0, keepdim=True).indices
+    return [t.gather(0, choice)[0] for t in (scales, *tables)]
 
-    least = error(*best)
-    for candidate in others:
-        this = error(*candidate)
-        better, least = this < least, torch.minimum(this, least)
-        best = tuple(torch.where(better, new, old) for new, old in zip(candidate, best, strict=True))
-    return best
+
+def _nearest_integer(steps: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    return steps.round().clamp_(min=first).clamp_(max=last)
 
 
 def to_integers(
     w: Tensor, bits: int, symmetric: bool, search: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, scales of `dtype` and zero points. The range always holds 0, since the zero point is a code."""
-    top, largest = (1 << bits) - 1, torch.finfo(dtype).max
+    top = (1 << bits) - 1
     low, high = w.amin(-1, keepdim=True).clamp_(max=0), w.amax(-1, keepdim=True).clamp_(min=0)
+    sign = torch.ones_like(low)
     if symmetric:
+        if (
+            search
+        ):  # There is one more negative code than positive, and a negative scale gives it to the peak.
+            w = w * sign.masked_fill_(high > -low, -1)
         high = torch.maximum(high, -low)
         low = -high
     step = high / top - low / top  # high - low could overflow
 
-    def candidate(ratio: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        scale = stored_scale(step * ratio, dtype)
-        if symmetric:
-            zero = torch.full_like(scale, 1 << (bits - 1))
-        else:
-            zero = (low * -ratio / scale).round_().clamp_(0, top)
-        reach = (largest / scale).floor_()  # a code further than this from the zero point would decode to Inf
-        return scale, torch.maximum(-zero, -reach), torch.minimum(top - zero, reach), zero
-
-    def nearest(steps: Tensor, first: Tensor, last: Tensor, zero: Tensor) -> Tensor:
-        return steps.round().clamp_(first, last)
-
     # Clipping pays over about the same number of steps at any width.
-    ratios = [1 - (1 - ratio) * 15 / top for ratio in _CLIP_RATIOS] if search else [1.0]
-    scale, first, last, zero = _least_error(w, map(candidate, ratios), nearest)
-    codes = nearest(w / scale, first, last, zero).add_(zero)
-    return codes.to(torch.uint8), scale.to(dtype), zero.to(torch.uint8)
+    ratios = [1 - clip / 64 * 15 / top for clip in (_CLIPS if search else (0,))]
+    scales = stored_scale(torch.stack([step * ratio for ratio in ratios]), dtype)
+    midpoint = torch.full_like(low, 1 << (bits - 1))
+    zero = midpoint if symmetric else (-low / step).nan_to_num_().round_().clamp_(0, top)
+    reach = (
+        torch.finfo(dtype).max / scales
+    ).floor_()  # a code any further from the zero point decodes to Inf
+    scale, first, last = _best(w, _nearest_integer, scales, -reach.minimum(zero), reach.minimum(top - zero))
+    codes = _nearest_integer(w / scale, first, last).add_(zero)
+    return codes.to(torch.uint8), (scale * sign).to(dtype), zero.to(torch.uint8)
 
 
 def to_fp8(w: Tensor, peak: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -97,16 +103,14 @@ def _nearest_fp4(steps: Tensor, reach: Tensor) -> Tensor:
     return torch.minimum((steps / spacing).round_().mul_(spacing), reach)
 
 
-def _to_fp4(w: Tensor, scales: Iterable[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """E2M1 codes, and which of `scales` each group took."""
-
-    def candidate(scale: Tensor) -> tuple[Tensor, Tensor]:
-        # The largest magnitude that stays finite in `dtype`, once that is rounded.
-        room = torch.finfo(dtype).max / scale * (1 + torch.finfo(dtype).eps / 8)
-        return scale, torch.where(room >= FP4_MAX, FP4_MAX, room.clamp(max=4).floor_())
-
+def _to_fp4(w: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """E2M1 codes, and which of the candidate `scales` each group took."""
+    # The largest magnitude that stays finite. Rounding to 16 bits forgives float32's own small errors.
+    room = torch.finfo(dtype).max / scales * (1 - 2**-20 if dtype == torch.float32 else 1 + 2**-14)
     size = w.abs()
-    scale, reach = _least_error(size, map(candidate, scales), _nearest_fp4)
+    scale, reach = _best(
+        size, _nearest_fp4, scales, torch.where(room >= FP4_MAX, FP4_MAX, room.clamp(max=4).floor_())
+    )
     value = _nearest_fp4(size / scale, reach)
     codes = torch.minimum(value * 2, value + 2).clamp_(max=7)  # 0, 0.5, 1, 1.5, 2, 3, 4, 6 to 0..7
     return codes.add_(w < 0, alpha=8).to(torch.uint8), scale
@@ -117,8 +121,8 @@ def to_nvfp4(w: Tensor, tensor_scale: Tensor, search: bool, dtype: torch.dtype) 
     peak = w.abs().amax(-1, keepdim=True) / tensor_scale
     # E2M1 is coarse at the top, so a group often fits better with its peak well below the largest code.
     peak_codes = (FP4_MAX, 6.5, 5.5, 4.5, 4.0) if search else (FP4_MAX,)
-    scales = (stored_scale(peak / code, torch.float8_e4m3fn) * tensor_scale for code in peak_codes)
-    codes, scale = _to_fp4(w, scales, dtype)
+    scales = stored_scale(torch.stack([peak / code for code in peak_codes]), torch.float8_e4m3fn)
+    codes, scale = _to_fp4(w, scales * tensor_scale, dtype)
     return codes, (scale / tensor_scale).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
@@ -126,7 +130,6 @@ def to_mxfp4(w: Tensor, search: bool, dtype: torch.dtype) -> tuple[Tensor, Tenso
     """Codes, and the bytes of E8M0 scales, which are float32's own exponent fields."""
     # The standard's scale takes the peak into [4, 8), and clips it at 6. The next one up never clips.
     exponent = (w.abs().amax(-1, keepdim=True).view(torch.int32) >> 23) - 2
-    shifts = (0, 1) if search else (0,)
-    scales = (((exponent + shift).clamp_(min=1) << 23).view(torch.float32) for shift in shifts)
-    codes, scale = _to_fp4(w, scales, dtype)
+    exponents = torch.stack([exponent, exponent + 1] if search else [exponent]).clamp_(min=1)
+    codes, scale = _to_fp4(w, (exponents << 23).view(torch.float32), dtype)
     return codes, (scale.view(torch.int32) >> 23).to(torch.uint8)

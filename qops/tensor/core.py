@@ -1,7 +1,7 @@
 """`MarlinQTensor`: a packed weight that stands where a dense one stood.
 
-Products are caught in `__torch_function__`, above autograd and autocast, which is the cheapest place. All else
-arrives in `__torch_dispatch__`, where an op has a handler that is exact or it raises. Nothing falls back to a
+Products are caught in `__torch_function__`, above autograd and autocast, which is the cheapest place. All
+else arrives in `__torch_dispatch__`, where an op has an exact handler or raises. Nothing falls back to a
 dense copy, since a write to that copy would be lost.
 """
 
@@ -19,8 +19,16 @@ from qops.formats import awq, gptq, marlin
 from qops.layout import LAYOUT_VERSION, PackedWeight, pack, unpack
 from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme
 
-aten = torch.ops.aten
+HANDLERS: dict[Any, Callable] = {}  # by ATen op; `handlers` fills it
 _PARTS = PackedWeight._fields[:-1]  # the fields that hold tensors
+
+
+class UnsupportedError(NotImplementedError):
+    """An operation that a quantized weight cannot do exactly."""
+
+
+def unsupported(what: str) -> UnsupportedError:
+    return UnsupportedError(f"MarlinQTensor does not support {what}; dequantize() gives a dense copy")
 
 
 @runtime_checkable
@@ -121,14 +129,14 @@ class MarlinQTensor(Tensor):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         """The memory that the weight takes, scales and padding included."""
-        return sum(t.nbytes for t in _parts(self).values())
+        return sum(t.nbytes for t in parts_of(self).values())
 
     def element_size(self) -> float:  # type: ignore[override]
         """The mean bytes a weight, so that `numel() * element_size()` is the memory, as tools assume."""
         return self.nbytes / max(self.numel(), 1)
 
     def share_memory_(self) -> MarlinQTensor:
-        for t in _parts(self).values():
+        for t in parts_of(self).values():
             t.share_memory_()
         return self
 
@@ -147,7 +155,7 @@ class MarlinQTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         state = {
-            "parts": _parts(self),
+            "parts": parts_of(self),
             "weight_type": self.scheme.weight_type,
             "group_size": self.scheme.group_size,
             "transposed": self.transposed,
@@ -157,7 +165,7 @@ class MarlinQTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
         # Compiled code is guarded on the context alone, so it too must say which parts exist.
-        names = tuple(_parts(self))
+        names = tuple(parts_of(self))
         return list(names), (self.scheme.weight_type, self.scheme.group_size, self.transposed, names)
 
     @staticmethod
@@ -165,30 +173,30 @@ class MarlinQTensor(Tensor):
         parts: dict[str, Tensor], context: tuple, size: Any, stride: Any
     ) -> MarlinQTensor:
         weight_type, group_size, transposed, _ = context
-        return _assemble(parts, Scheme(weight_type, group_size), transposed)
+        return assemble(parts, Scheme(weight_type, group_size), transposed)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.linear and "out" not in kwargs:
-            return _linear(*args, **kwargs)
+            return linear(*args, **kwargs)
         if not kwargs:
             if func is torch.addmm:
-                return _addmm(*args)
+                return addmm(*args)
             if func is torch.matmul or func is Tensor.matmul or func is Tensor.__matmul__:
-                return _matmul(*args)
+                return matmul(*args)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if handler := _HANDLERS.get(func):
+        if handler := HANDLERS.get(func):
             return handler(*args, **kwargs)
         # Composite ops arrive whole under inference mode.
         result = func.decompose(*args, **kwargs)
         if result is NotImplemented:
-            raise _unsupported(str(func))
+            raise unsupported(str(func))
         return result
 
     @property
@@ -206,7 +214,7 @@ class MarlinQTensor(Tensor):
 
 def from_plain(plain: PlainWeight, dtype: torch.dtype) -> MarlinQTensor:
     """Packs a weight for a model of `dtype`."""
-    _check_dtype(dtype)
+    check_dtype(dtype)
     return MarlinQTensor(pack(plain, dtype), plain.scheme)
 
 
@@ -220,11 +228,11 @@ def _bits_of(words: Tensor | None, scales: Tensor) -> int:
     return 8 if words is not None and words.shape[-1] * words.element_size() == scales.shape[-1] > 4 else 4
 
 
-def _parts(w: MarlinQTensor) -> dict[str, Tensor]:
+def parts_of(w: MarlinQTensor) -> dict[str, Tensor]:
     return {name: t for name in _PARTS if (t := getattr(w, name)) is not None}
 
 
-def _assemble(parts: dict[str, Any], scheme: Scheme, transposed: bool) -> MarlinQTensor:
+def assemble(parts: dict[str, Any], scheme: Scheme, transposed: bool) -> MarlinQTensor:
     packed = PackedWeight._make([*map(parts.get, _PARTS), scheme.weight_type])
     return MarlinQTensor(packed, scheme, transposed)
 
@@ -242,9 +250,9 @@ def _unpickle(version: int, state: dict[str, Any]) -> Tensor:
     """Saved files name this function, so it can neither move nor change its arguments."""
     if version != LAYOUT_VERSION:
         raise ValueError(
-            f"this weight was saved in format {version}, and this qops reads format {LAYOUT_VERSION}: upgrade qops"
+            f"a weight was saved in format {version}, and this qops reads {LAYOUT_VERSION}: upgrade qops"
         )
-    w = _assemble(state["parts"], Scheme(state["weight_type"], state["group_size"]), state["transposed"])
+    w = assemble(state["parts"], Scheme(state["weight_type"], state["group_size"]), state["transposed"])
     w.packed.check()
     return nn.Parameter(w, requires_grad=False) if state["parameter"] else w
 
@@ -252,16 +260,9 @@ def _unpickle(version: int, state: dict[str, Any]) -> Tensor:
 torch.serialization.add_safe_globals([_unpickle])
 
 
-def _check_dtype(dtype: torch.dtype) -> None:
+def check_dtype(dtype: torch.dtype) -> None:
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"a quantized weight's dtype must be float16, bfloat16 or float32, got {dtype}")
-
-
-def _unsupported(what: str) -> NotImplementedError:
-    return NotImplementedError(f"MarlinQTensor does not support {what}; dequantize() gives a dense copy")
-
-
-# Products
 
 
 def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None = None) -> Tensor:
@@ -280,156 +281,23 @@ def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None =
     return ops.linear(x, packed).add_(bias)  # it broadcasts in another way
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(input, MarlinQTensor) or not isinstance(weight, MarlinQTensor):
-        raise _unsupported("being the input or the bias of a linear layer")
+        raise unsupported("being the input or the bias of a linear layer")
     return _product(input, weight, not weight.transposed, bias)
 
 
-def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(a, MarlinQTensor) == isinstance(b, MarlinQTensor):
-        raise _unsupported("a product unless exactly one factor is quantized")
+        raise unsupported("a product unless exactly one factor is quantized")
     if isinstance(b, MarlinQTensor):
         return _product(a, b, b.transposed, bias)
-    y = _linear(b, a) if b.ndim == 1 else _linear(b.mT, a).mT.contiguous()
+    y = linear(b, a) if b.ndim == 1 else linear(b.mT, a).mT.contiguous()
     return y if bias is None else y.add_(bias)
 
 
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     if alpha == 1 and beta == 1:
-        return _matmul(a, b, bias)
-    y = _matmul(a, b) * alpha
+        return matmul(a, b, bias)
+    y = matmul(a, b) * alpha
     return y if beta == 0 else y.add_(bias, alpha=beta)
-
-
-# Views
-
-
-def _view(w: MarlinQTensor, transpose: bool = False, cut: PackedWeight | None = None) -> MarlinQTensor:
-    # A slice that has been made a parameter is a weight in its own right.
-    is_slice = cut is not None or (w.is_slice and not isinstance(w, nn.Parameter))
-    # Autograd gives a view its base's version counter, which an inference tensor cannot take.
-    with torch.inference_mode(w.is_inference()):
-        return MarlinQTensor(cut or w.packed, w.scheme, w.transposed != transpose, is_slice)
-
-
-def _axis(dim: int) -> int:
-    if not -2 <= dim < 2:
-        raise IndexError(f"a quantized weight has 2 dimensions, got dimension {dim}")
-    return dim % 2
-
-
-def _permute(w: MarlinQTensor, dims: list[int]) -> MarlinQTensor:
-    if sorted(map(_axis, dims)) != [0, 1]:
-        raise ValueError(f"{dims} is not a permutation of 2 dimensions")
-    return _view(w, transpose=_axis(dims[0]) == 1)
-
-
-def _reshape(w: MarlinQTensor, shape: list[int]) -> MarlinQTensor:
-    if torch.empty(w.shape, device="meta").view(shape).shape != w.shape:
-        raise _unsupported(f"a change of shape from {list(w.shape)} to {shape}")
-    return _view(w)
-
-
-def _cut(w: MarlinQTensor, dim: int, index: slice | Tensor) -> PackedWeight:
-    plain = to_plain(w)
-    return pack(plain.channels(index) if _axis(dim) == w.transposed else plain.inputs(index), w.dtype)
-
-
-def _slice(
-    w: MarlinQTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> MarlinQTensor:
-    index, size = slice(start, end, step), w.shape[dim]
-    return _view(w) if len(range(size)[index]) == size else _view(w, cut=_cut(w, dim, index))
-
-
-def _split(w: MarlinQTensor, sizes: int | list[int], dim: int = 0) -> list[MarlinQTensor]:
-    pieces, start = [], 0
-    for piece in torch.empty(w.shape[dim], device="meta").split(sizes):
-        pieces.append(_slice(w, dim, start, start + len(piece)))
-        start += len(piece)
-    return pieces
-
-
-# Copies
-
-
-def _index_select(w: MarlinQTensor, dim: int, index: Tensor) -> MarlinQTensor:
-    return MarlinQTensor(_cut(w, dim, index), w.scheme, w.transposed)
-
-
-def _index(w: MarlinQTensor, indices: list[Tensor | None]) -> MarlinQTensor:
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) != 1 or given[0][1].ndim != 1:
-        raise _unsupported("indexing that does not pick whole rows or whole columns")
-    return _index_select(w, *given[0])
-
-
-def _map_parts(w: MarlinQTensor, fn: Callable[[Tensor], Tensor], dtype: torch.dtype | None) -> MarlinQTensor:
-    """Scales keep their dtype, so that no change of the logical one ever rounds them."""
-    _check_dtype(dtype or w.dtype)
-    parts = {name: fn(t) for name, t in _parts(w).items()}
-    parts["extent"] = parts["extent"].to(dtype or w.dtype)
-    return _assemble(parts, w.scheme, w.transposed)
-
-
-def _to_copy(w: MarlinQTensor, *, dtype: torch.dtype | None = None, **options: Any) -> MarlinQTensor:
-    return _map_parts(w, lambda t: aten._to_copy(t, **options), dtype)
-
-
-def _empty_like(w: MarlinQTensor, *, dtype: torch.dtype | None = None, **options: Any) -> MarlinQTensor:
-    # Zeros, since kernels use `order` as addresses.
-    return _map_parts(w, lambda t: aten.zeros_like(t, **options), dtype)
-
-
-def _storage_format(w: MarlinQTensor) -> str:
-    parts = (f"{name} {t.dtype} {list(t.shape)}" for name, t in _parts(w).items() if name != "extent")
-    kind = f"{'transposed ' * w.transposed}{w.scheme.weight_type} {list(w.shape)}"
-    return f"{kind} with group size {w.scheme.group_size} ({', '.join(parts)})"
-
-
-def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if not isinstance(target, MarlinQTensor):
-        return target.copy_(source.dequantize(), non_blocking)
-    if target.is_slice and not isinstance(target, nn.Parameter):
-        raise NotImplementedError("a slice of a quantized weight is a copy, so a write to it would be lost")
-    if not isinstance(source, MarlinQTensor):
-        raise TypeError(
-            "a float tensor cannot be copied into a quantized weight: load float weights before quantize_"
-        )
-    if _storage_format(source) != _storage_format(target):
-        raise ValueError(
-            f"cannot copy {_storage_format(source)} into {_storage_format(target)}; "
-            "load_state_dict(..., assign=True) replaces the weight instead"
-        )
-    for name, t in _parts(target).items():
-        t.copy_(getattr(source, name), non_blocking)
-    return target
-
-
-_HANDLERS: dict[Any, Callable] = {
-    aten.linear.default: _linear,
-    aten.matmul.default: _matmul,
-    aten.mm.default: _matmul,
-    aten.mv.default: _matmul,
-    aten.addmm.default: _addmm,
-    aten.dequantize.self: MarlinQTensor.dequantize,
-    aten.equal.default: lambda *pair: torch.equal(
-        *(t.dequantize() if isinstance(t, MarlinQTensor) else t for t in pair)
-    ),
-    aten.alias.default: _view,
-    aten.detach.default: _view,
-    aten.t.default: lambda w: _view(w, transpose=True),
-    aten.transpose.int: lambda w, a, b: _view(w, transpose=_axis(a) != _axis(b)),
-    aten.permute.default: _permute,
-    aten.view.default: _reshape,
-    aten.slice.Tensor: _slice,
-    aten.split.Tensor: _split,
-    aten.split_with_sizes.default: _split,
-    aten.index_select.default: _index_select,
-    aten.index.Tensor: _index,
-    aten.clone.default: _to_copy,
-    aten._to_copy.default: _to_copy,
-    aten.empty_like.default: _empty_like,
-    aten.copy_.default: _copy_,
-}

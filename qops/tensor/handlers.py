@@ -1,0 +1,154 @@
+"""The ATen ops that a `MarlinQTensor` can do exactly: its views, its cuts and its copies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qops.layout import PackedWeight, pack
+from qops.tensor.core import (
+    HANDLERS,
+    MarlinQTensor,
+    addmm,
+    assemble,
+    check_dtype,
+    linear,
+    matmul,
+    parts_of,
+    to_plain,
+    unsupported,
+)
+
+aten = torch.ops.aten
+
+
+def _view(w: MarlinQTensor, transpose: bool = False, cut: PackedWeight | None = None) -> MarlinQTensor:
+    # A slice that has been made a parameter is a weight in its own right.
+    is_slice = cut is not None or (w.is_slice and not isinstance(w, nn.Parameter))
+    # Autograd gives a view its base's version counter, which an inference tensor cannot take.
+    with torch.inference_mode(w.is_inference()):
+        return MarlinQTensor(cut or w.packed, w.scheme, w.transposed != transpose, is_slice)
+
+
+def _axis(dim: int) -> int:
+    if not -2 <= dim < 2:
+        raise IndexError(f"a quantized weight has 2 dimensions, got dimension {dim}")
+    return dim % 2
+
+
+def _permute(w: MarlinQTensor, dims: list[int]) -> MarlinQTensor:
+    if sorted(map(_axis, dims)) != [0, 1]:
+        raise ValueError(f"{dims} is not a permutation of 2 dimensions")
+    return _view(w, transpose=_axis(dims[0]) == 1)
+
+
+def _reshape(w: MarlinQTensor, shape: list[int]) -> MarlinQTensor:
+    if torch.empty(w.shape, device="meta").view(shape).shape != w.shape:
+        raise unsupported(f"a change of shape from {list(w.shape)} to {shape}")
+    return _view(w)
+
+
+def _cut(w: MarlinQTensor, dim: int, index: slice | Tensor) -> PackedWeight:
+    plain = to_plain(w)
+    return pack(plain.channels(index) if _axis(dim) == w.transposed else plain.inputs(index), w.dtype)
+
+
+def _slice(
+    w: MarlinQTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> MarlinQTensor:
+    index, size = slice(start, end, step), w.shape[dim]
+    return _view(w) if len(range(size)[index]) == size else _view(w, cut=_cut(w, dim, index))
+
+
+def _split(w: MarlinQTensor, sizes: int | list[int], dim: int = 0) -> list[MarlinQTensor]:
+    pieces, start = [], 0
+    for piece in torch.empty(w.shape[dim], device="meta").split(sizes):
+        pieces.append(_slice(w, dim, start, start + len(piece)))
+        start += len(piece)
+    return pieces
+
+
+def _index_select(w: MarlinQTensor, dim: int, index: Tensor) -> MarlinQTensor:
+    return MarlinQTensor(_cut(w, dim, index), w.scheme, w.transposed)
+
+
+def _index(w: MarlinQTensor, indices: list[Tensor | None]) -> MarlinQTensor:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or given[0][1].ndim != 1:
+        raise unsupported("indexing that does not pick whole rows or whole columns")
+    return _index_select(w, *given[0])
+
+
+def _map_parts(w: MarlinQTensor, fn: Callable[[Tensor], Tensor], dtype: torch.dtype | None) -> MarlinQTensor:
+    """Scales keep their dtype, so that no change of the logical one ever rounds them."""
+    check_dtype(dtype or w.dtype)
+    parts = {name: fn(t) for name, t in parts_of(w).items()}
+    parts["extent"] = parts["extent"].to(dtype or w.dtype)
+    return assemble(parts, w.scheme, w.transposed)
+
+
+def _to_copy(w: MarlinQTensor, *, dtype: torch.dtype | None = None, **options: Any) -> MarlinQTensor:
+    return _map_parts(w, lambda t: aten._to_copy(t, **options), dtype)
+
+
+def _empty_like(w: MarlinQTensor, *, dtype: torch.dtype | None = None, **options: Any) -> MarlinQTensor:
+    # Zeros, since kernels use `order` as addresses.
+    return _map_parts(w, lambda t: aten.zeros_like(t, **options), dtype)
+
+
+def _storage_format(w: MarlinQTensor) -> str:
+    parts = (f"{name} {t.dtype} {list(t.shape)}" for name, t in parts_of(w).items() if name != "extent")
+    kind = f"{'transposed ' * w.transposed}{w.scheme.weight_type} {list(w.shape)}"
+    return f"{kind} with group size {w.scheme.group_size} ({', '.join(parts)})"
+
+
+def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(target, MarlinQTensor):
+        return target.copy_(source.dequantize(), non_blocking)
+    if target.is_slice and not isinstance(target, nn.Parameter):
+        raise NotImplementedError("a slice of a quantized weight is a copy, so a write to it would be lost")
+    if not isinstance(source, MarlinQTensor):
+        raise TypeError(
+            "a float tensor cannot be copied into a quantized weight: load float weights before quantize_"
+        )
+    if _storage_format(source) != _storage_format(target):
+        raise ValueError(
+            f"cannot copy {_storage_format(source)} into {_storage_format(target)}; "
+            "load_state_dict(..., assign=True) replaces the weight instead"
+        )
+    for name, t in parts_of(target).items():
+        t.copy_(getattr(source, name), non_blocking)
+    return target
+
+
+def _equal(*pair: Tensor) -> bool:
+    return torch.equal(*(t.dequantize() if isinstance(t, MarlinQTensor) else t for t in pair))
+
+
+HANDLERS |= {
+    aten.linear.default: linear,
+    aten.matmul.default: matmul,
+    aten.mm.default: matmul,
+    aten.mv.default: matmul,
+    aten.addmm.default: addmm,
+    aten.dequantize.self: MarlinQTensor.dequantize,
+    aten.equal.default: _equal,
+    aten.alias.default: _view,
+    aten.detach.default: _view,
+    aten.t.default: lambda w: _view(w, transpose=True),
+    aten.transpose.int: lambda w, a, b: _view(w, transpose=_axis(a) != _axis(b)),
+    aten.permute.default: _permute,
+    aten.view.default: _reshape,
+    aten.slice.Tensor: _slice,
+    aten.split.Tensor: _split,
+    aten.split_with_sizes.default: _split,
+    aten.index_select.default: _index_select,
+    aten.index.Tensor: _index,
+    aten.clone.default: _to_copy,
+    aten._to_copy.default: _to_copy,
+    aten.empty_like.default: _empty_like,
+    aten.copy_.default: _copy_,
+}
