@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
+from qops.checkpoints import make_savable
 from qops.quantize.layers import Configs, Filter
 from qops.quantize.model import quantize_model
 from qops.quantize.report import Report
@@ -17,4 +18,6 @@ def quantize_(model: nn.Module, config: Configs, filter_fn: Filter | None = None
     A language model's head is taken only if the filter or a pattern asks for it. If this raises `ValueError`
     or `TypeError`, the model is as it was.
     """
-    return quantize_model(model, config, filter_fn)
+    report = quantize_model(model, config, filter_fn)
+    make_savable(model)
+    return report

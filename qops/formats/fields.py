@@ -20,7 +20,7 @@ def fields_per_word(words: Tensor, bits: int) -> int:
 def unpack_fields(words: Tensor, bits: int, axis: int, interleave: bool = False) -> Tensor:
     """One uint8 for each field, with `axis` growing to hold them.
 
-    With `interleave`, a word holds its even elements and then its odd ones: (0, 2, 4, 6, 1, 3, 5, 7) at 4 bits.
+    With `interleave`, a word holds its even elements and then its odd ones.
     """
     count = fields_per_word(words, bits)
     words = words.movedim(axis, -1)

@@ -1,4 +1,4 @@
-"""GPTQ's tensors: `qweight` [K / P, N], `qzeros` [G, N / P], `scales` [G, N] and `g_idx` [K], at P fields a word."""
+"""GPTQ's tensors, at P fields a word: `qweight` [K / P, N], `qzeros` [G, N / P], `scales` [G, N], `g_idx`."""
 
 from __future__ import annotations
 
@@ -19,16 +19,17 @@ def read_gptq(
     bits: int = 4,
     group_size: int | None = None,
     v2: bool = False,
-    k: int | None = None,
+    shape: tuple[int, int] | None = None,
 ) -> PlainWeight:
-    """Without `qzeros` the weight is symmetric. `k` matters only where a last word is part empty."""
+    """Without `qzeros` the weight is symmetric. `shape` is its [N, K], where that is known."""
+    expect("qweight", qweight, qweight.shape, WORD_DTYPES)
     count = fields_per_word(qweight, bits)
     if qweight.ndim != 2 or scales.ndim != 2:
         raise ValueError(
             f"qweight and scales must be matrices, got {list(qweight.shape)} and {list(scales.shape)}"
         )
-    n, groups = qweight.shape[1], scales.shape[0]
-    k = k or (qweight.shape[0] * count if g_idx is None else g_idx.numel())
+    n, k = shape or (qweight.shape[1], qweight.shape[0] * count if g_idx is None else g_idx.numel())
+    groups = scales.shape[0]
     expect(f"qweight ({bits} bits, {k} inputs)", qweight, (-(-k // count), n), WORD_DTYPES)
     expect("scales", scales, (groups, n), FLOAT_DTYPES)
     scheme, group_index = read_grouping(f"int{bits}", k, scales.T, group_size, g_idx)

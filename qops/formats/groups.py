@@ -5,11 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qops.scheme import MIN_GROUP_SIZE, PER_CHANNEL, Scheme, expect
+from qops.scheme import MIN_GROUP_SIZE, PER_CHANNEL, PlainWeight, Scheme, expect
 
 
 def group_count(k: int, size: int) -> int:
     return 1 if size == PER_CHANNEL else -(-k // size)
+
+
+def check_group_index(name: str, index: Tensor, k: int, groups: int) -> None:
+    expect(name, index, (k,), (torch.int32, torch.int64))
+    low, high = map(int, index.aminmax())
+    if low < 0 or high >= groups:
+        raise ValueError(f"{name} spans {low} to {high}, out of range for {groups} groups")
 
 
 def read_grouping(
@@ -18,17 +25,14 @@ def read_grouping(
     """The scheme and `group_index` for `k` inputs and `scales` [N, G]. A `size` of None is inferred."""
     groups = scales.shape[1]
     if g_idx is not None:
-        expect("g_idx", g_idx, (k,), (torch.int32, torch.int64))
-        low, high = map(int, g_idx.aminmax())
-        if low < 0 or high >= groups:
-            raise ValueError(f"g_idx spans {low} to {high}, out of range for the scales' {groups} groups")
+        check_group_index("g_idx", g_idx, k, groups)
     if size is None:
         size = _infer_size(k, groups) if g_idx is None else int(g_idx.bincount().max())
     elif size < 1 and size != PER_CHANNEL:
         raise ValueError(f"group_size must be positive or -1, got {size}")
     elif group_count(k, size) != groups:
         raise ValueError(
-            f"the scales have {groups} groups, but {k} inputs with group_size {size} make {group_count(k, size)}"
+            f"scales has {groups} groups, but {k} inputs with group_size {size} make {group_count(k, size)}"
         )
     if groups == 1:
         return Scheme(weight_type, PER_CHANNEL), None
@@ -39,6 +43,20 @@ def read_grouping(
     index = inputs // size if g_idx is None else g_idx.to(inputs)
     regular = group_count(k, run) == groups and torch.equal(index, inputs // run)
     return Scheme(weight_type, run), None if regular else index
+
+
+def stored_grouping(plain: PlainWeight) -> tuple[int | None, bool]:
+    """The group size that a file gives for `plain` (None if none fits), and whether it needs a `g_idx`."""
+    k, groups = plain.codes.shape[1], plain.scales.shape[1]
+    if groups == 1:
+        return PER_CHANNEL, False
+    if plain.group_index is None:
+        return plain.scheme.group_size, False
+    index = plain.input_groups()
+    longest = int(index.bincount().max())
+    if torch.equal(index, torch.arange(k, device=index.device) // longest):
+        return longest, False
+    return next((s for s in (longest, plain.scheme.group_size) if group_count(k, s) == groups), None), True
 
 
 def _infer_size(k: int, groups: int) -> int:

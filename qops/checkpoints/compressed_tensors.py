@@ -1,0 +1,206 @@
+"""The config of a compressed-tensors checkpoint."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from qops.checkpoints.dialect import LayerFormat, check_bits, check_group_size
+from qops.formats.compressed_tensors import ALL_CHANNELS, Encoding, read_compressed, write_compressed
+from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, PlainWeight
+
+TENSORS = (
+    "weight_packed",
+    "weight_scale",
+    "weight_zero_point",
+    "weight_shape",
+    "weight_g_idx",
+    "weight_global_scale",
+    "weight_offset",
+    "weight_channel_scale",
+    *(f"{side}_{name}" for side in ("input", "output") for name in ("scale", "zero_point", "global_scale")),
+)
+_FORMAT_OF = {
+    "int4": "pack-quantized",
+    "int8": "pack-quantized",
+    "fp8": "float-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+}
+_FORMATS = {*_FORMAT_OF.values(), "int-quantized", "naive-quantized", "mixed-precision"}
+
+# compressed-tensors refuses an unknown key among a group's `weights`. So a weight that it would misread
+# carries this one, with a version.
+_EXTENSION, _EXTENSION_VERSION = "qops_extension", 1
+_TRUE_GROUP_SIZE = "qops_group_size"  # among `observer_kwargs`, which it passes over
+
+
+class CompressedTensors:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        _refuse_extras(config)
+        self.ignore = list(config.get("ignore") or ())
+        self.targets: dict[str, tuple[Encoding, str]] = {}
+        activations = set()
+        for group in (config.get("config_groups") or {}).values():
+            for side in ("input_activations", "output_activations"):
+                if args := group.get(side):
+                    kind = "FP" if _word(args, "type", "int") == "float" else "int"
+                    activations.add(f"{kind}{args.get('num_bits') or 8}")
+            if group.get("weights"):
+                encoding = _parse_weights(group["weights"])
+                self.targets |= dict.fromkeys(group["targets"], (encoding, _format(group, config, encoding)))
+        # Several patterns may match a layer. compressed-tensors takes the first in sorted order.
+        self.patterns = {t: re.compile(t[3:]) for t in sorted(self.targets) if t.startswith("re:")}
+        self.ignored_patterns = [re.compile(t[3:]) for t in self.ignore if t.startswith("re:")]
+        if activations:
+            warnings.warn(
+                f"this checkpoint asks for {' and '.join(sorted(activations))} activations; "
+                "qops runs it weight-only, with activations in the model's dtype",
+                stacklevel=2,
+            )
+
+    def layer(self, names: Sequence[str], module: nn.Module, present: Collection[str]) -> LayerFormat | None:
+        classes = [*(cls.__name__ for cls in type(module).__mro__), "Linear"]
+        if any(name in self.ignore for name in (*names, *classes)):
+            return None
+        if any(pattern.match(name) for pattern in self.ignored_patterns for name in names):
+            return None
+        matching = (target for target, pattern in self.patterns.items() if any(map(pattern.match, names)))
+        target = next((t for t in (*names, *matching, *classes) if t in self.targets), None)
+        if target is None:
+            return None
+
+        encoding, stored_as = self.targets[target]
+        name = encoding.weight_type
+        required = ["weight", "weight_scale"]
+        if name != "fp8" and ("pack" in stored_as or "weight_packed" in present or name.endswith("fp4")):
+            required = ["weight_packed", "weight_scale", *["weight_shape"] * WEIGHT_TYPES[name].integer]
+        if not encoding.symmetric:
+            required.append("weight_zero_point")
+        if encoding.act_order:
+            required.append("weight_g_idx")
+        if name == "nvfp4" and "weight_channel_scale" not in present:
+            required.append("weight_global_scale")
+        return LayerFormat(tuple(required), lambda tensors, n, k: read_compressed(tensors, encoding, n, k))
+
+
+def _word(args: Mapping[str, Any], key: str, default: str) -> str:
+    return str(args.get(key) or default).lower()
+
+
+def _refuse_extras(config: Mapping[str, Any]) -> None:
+    sparsity, transforms = config.get("sparsity_config"), config.get("transform_config")
+    # A dense "sparsity" only describes the zeros of weights that are stored in full.
+    if sparsity and sparsity.get("format") != "dense":
+        raise ValueError(f"sparsity is not supported, and sparsity_config asks for {sparsity}")
+    if transforms and any(transforms.values()):
+        raise ValueError("transforms are not supported, and transform_config asks for them")
+    if config.get("kv_cache_scheme"):
+        raise ValueError("a quantized KV cache is not supported, and kv_cache_scheme asks for one")
+
+
+def _format(group: Mapping[str, Any], config: Mapping[str, Any], encoding: Encoding) -> str:
+    stored_as = _word(group, "format", _word(config, "format", "mixed-precision"))
+    if stored_as not in _FORMATS:
+        raise ValueError(f"the format {stored_as!r} is not supported: expected one of {sorted(_FORMATS)}")
+    inputs = group.get("input_activations")
+    if encoding.weight_type == "int4" and inputs and _word(inputs, "type", "int") == "int":
+        raise ValueError("W4A8 (4-bit weights with int8 activations) is not supported yet")
+    return stored_as
+
+
+def _parse_weights(args: Mapping[str, Any]) -> Encoding:
+    bits, size, kind = args.get("num_bits") or 8, args.get("group_size") or None, _word(args, "type", "int")
+    check_bits(bits)
+    check_group_size(size)
+    strategy = _word(args, "strategy", {None: "tensor", PER_CHANNEL: "channel"}.get(size, "group"))
+    if strategy in ("tensor", "channel"):
+        channels, size = ALL_CHANNELS if strategy == "tensor" else 1, PER_CHANNEL
+    elif strategy in ("group", "tensor_group") and size:
+        channels = 1
+    elif strategy == "block" and (block := args.get("block_structure")):
+        channels, size = map(int, block.split("x") if isinstance(block, str) else block)
+        if min(channels, size) < 1:
+            raise ValueError(f"block_structure must be positive, got {block}")
+    else:
+        raise ValueError(f"the strategy {strategy!r} is not supported, or lacks its group or block size")
+
+    floats = "fp8" if bits == 8 else {16: "nvfp4", 32: "mxfp4"}.get(size)
+    symmetric = args.get("symmetric") is not False
+    name = {"int": f"int{bits}", "float": floats if symmetric else None}.get(kind)
+    if name is None:
+        shape = f"{'' if symmetric else 'asymmetric '}{bits}-bit {kind!r} weights with group size {size}"
+        raise ValueError(f"{shape} are not supported")
+    if (version := args.get(_EXTENSION)) not in (None, _EXTENSION_VERSION):
+        raise ValueError(f"{_EXTENSION} is {version}, and this qops reads {_EXTENSION_VERSION}: upgrade qops")
+    true_size = (args.get("observer_kwargs") or {}).get(_TRUE_GROUP_SIZE)
+    if true_size is not None and not (0 < size <= true_size and true_size % size == 0):
+        raise ValueError(f"{_TRUE_GROUP_SIZE} is {true_size}, which is no multiple of group_size {size}")
+    act_order = _word(args, "actorder", "") in ("group", "dynamic", "true") and size != PER_CHANNEL
+    return Encoding(name, size, channels, symmetric, act_order, true_size, version is not None)
+
+
+class CompressedTensorsWriter:
+    """Turns a model's weights into tensors, and then says what its config must be."""
+
+    def __init__(self) -> None:
+        self.layers: dict[Encoding, list[str]] = defaultdict(list)
+
+    def add(self, names: Sequence[str], module: nn.Module, plain: PlainWeight) -> dict[str, Tensor]:
+        tensors, encoding = write_compressed(plain)
+        # compressed-tensors passes over other classes, and would leave their weights random.
+        if not isinstance(module, nn.Linear):
+            encoding = replace(encoding, extended=True)
+        self.layers[encoding] += names
+        return tensors
+
+    def config(self, float_layers: Sequence[str], head: str | None) -> dict[str, Any]:
+        # The commonest scheme is the default for the class, which a layer's own name outranks.
+        ranked = sorted(self.layers.items(), key=lambda item: -len(item[1]))
+        groups = {
+            f"group_{i}": {
+                "targets": names if i else ["Linear", *[head] * (head in names)],
+                "weights": _weight_args(encoding),
+                "input_activations": None,
+                "output_activations": None,
+                "format": _FORMAT_OF[encoding.weight_type],
+            }
+            for i, (encoding, names) in enumerate(ranked)
+        }
+        formats = {_FORMAT_OF[encoding.weight_type] for encoding in self.layers}
+        return {
+            "quant_method": "compressed-tensors",
+            "quantization_status": "compressed",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "config_groups": groups,
+            "ignore": list(float_layers),
+        }
+
+
+def _weight_args(encoding: Encoding) -> dict[str, Any]:
+    kind, per_channel = WEIGHT_TYPES[encoding.weight_type], encoding.group_size == PER_CHANNEL
+    args = {
+        "num_bits": kind.bits,
+        "type": "int" if kind.integer else "float",
+        "symmetric": encoding.symmetric,
+        "strategy": "channel" if per_channel else "group",
+        "group_size": None if per_channel else encoding.group_size,
+        "dynamic": False,
+    }
+    if encoding.weight_type == "nvfp4":
+        args |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    if encoding.weight_type == "mxfp4":
+        args["scale_dtype"] = "torch.uint8"
+    if encoding.act_order:
+        args["actorder"] = "group"
+    if encoding.true_group_size:
+        args["observer_kwargs"] = {_TRUE_GROUP_SIZE: encoding.true_group_size}
+    if encoding.extended:
+        args[_EXTENSION] = _EXTENSION_VERSION
+    return args

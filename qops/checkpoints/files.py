@@ -1,0 +1,134 @@
+"""Finds a checkpoint's files, and reads one tensor at a time from them."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import pickle
+import re
+import zipfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import utils
+
+_USUAL_NAMES = (
+    utils.SAFE_WEIGHTS_NAME,
+    utils.SAFE_WEIGHTS_INDEX_NAME,
+    utils.WEIGHTS_NAME,
+    utils.WEIGHTS_INDEX_NAME,
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder or a repository on the hub."""
+
+    path_or_id: str
+    hub_options: dict[str, Any]
+
+    def file(self, name: str) -> str | None:
+        return utils.cached_file(
+            self.path_or_id,
+            name,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+            **self.hub_options,
+        )
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        if (path := self.file(name)) is None:
+            return None
+        try:
+            content = json.loads(Path(path).read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} holds a {type(content).__name__}, expected an object")
+        return content
+
+    def unusual_weights_file(self, base_name: str | None, markers: Collection[str]) -> str | None:
+        """The safetensors file or index with tensors named in `markers`, unless transformers will find one."""
+        if any(map(self.file, _USUAL_NAMES)):
+            return None
+        for name in (f"{base_name}.safetensors", f"{base_name}.safetensors.index.json") if base_name else ():
+            if self.file(name):
+                return name
+
+        options = dict(self.hub_options)
+        subfolder, root = options.pop("subfolder", None) or "", self.path_or_id
+        options.pop("proxies", None)
+        if not os.path.isdir(root):
+            root = snapshot_download(
+                root, allow_patterns=os.path.join(subfolder, "*.safetensors*"), **options
+            )
+        folder = Path(root, subfolder)
+        found = sorted(folder.glob("*.safetensors.index.json")) or [
+            path
+            for path in sorted(folder.glob("*.safetensors"))
+            if any(key.rpartition(".")[2] in markers for key in TensorFiles([str(path)]).entries)
+        ]
+        if len(found) > 1:
+            names = ", ".join(path.name for path in found)
+            raise ValueError(f"{self.path_or_id} has no index for {names}: choose one with weights_file=")
+        if not found:
+            raise ValueError(f"{self.path_or_id} has no safetensors file with quantized weights")
+        return found[0].name
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a file's header says of one tensor."""
+
+    path: str
+    shape: tuple[int, ...]
+    bits: int
+    floating: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.bits // 8
+
+
+class TensorFiles:
+    """The tensors of a checkpoint. Opening it reads headers alone, and finds any truncated or missing file."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.paths = paths
+        self.entries: dict[str, Entry] = {}
+        self._readers: dict[str, Any] = {}
+        for path in paths:
+            if not os.path.isfile(path):
+                raise ValueError(f"the shard {path} is missing, though the checkpoint's index lists it")
+            try:
+                (self._open_safetensors if path.endswith(".safetensors") else self._open_pickle)(path)
+            except (SafetensorError, RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:
+                raise ValueError(f"{path} is truncated or corrupt: {error}") from None
+
+    def _open_safetensors(self, path: str) -> None:
+        # Not mmap: the pages of every weight read so far would stay resident.
+        file = safe_open(path, framework="pt", backend="pread")
+        self._readers[path] = file.get_tensor
+        for key in file.keys():  # noqa: SIM118
+            header = file.get_slice(key)
+            dtype = header.get_dtype()
+            bits = re.search(r"\d+", dtype)
+            self.entries[key] = Entry(
+                path, tuple(header.get_shape()), int(bits[0]) if bits else 8, dtype.startswith(("F", "BF"))
+            )
+
+    def _open_pickle(self, path: str) -> None:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        self._readers[path] = tensors.__getitem__
+        for key, t in tensors.items():
+            self.entries[key] = Entry(path, tuple(t.shape), 8 * t.element_size(), t.is_floating_point())
+
+    def read(self, key: str) -> Tensor:
+        return self._readers[self.entries[key].path](key)

@@ -1,0 +1,126 @@
+"""`from_pretrained`: works out what a checkpoint is, and has transformers load it through our quantizer."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+from qops.checkpoints.compressed_tensors import CompressedTensors
+from qops.checkpoints.dialect import Dialect
+from qops.checkpoints.files import Source
+from qops.checkpoints.gptq import Awq, Gptq, respell
+from qops.checkpoints.plan import QUANTIZED_TENSORS
+from qops.checkpoints.quantizer import Request
+from qops.quantize.layers import Configs, Filter
+
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+_SETTINGS_KEYS = ("quantization_config", "compression_config")
+_SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+
+
+def load(
+    path_or_id: str,
+    config: Configs | None,
+    filter_fn: Filter | None,
+    auto_class: Any,
+    weights_file: str | None,
+    kwargs: dict[str, Any],
+) -> Any:
+    config = kwargs.pop("quantization_config", config)
+    source = Source(path_or_id, {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs})
+    # AutoConfig would swallow these, and the model needs them too.
+    kept = {name: kwargs.pop(name) for name in ("dtype", "torch_dtype") if name in kwargs}
+    kept |= {name: kwargs[name] for name in ("trust_remote_code", "code_revision") if name in kwargs}
+    model_config, kwargs = AutoConfig.from_pretrained(
+        path_or_id, return_unused_kwargs=True, **source.hub_options, **kwargs
+    )
+
+    dialect = None
+    if found := _take_settings(model_config, source):
+        where, settings = found
+        if config is not None or filter_fn is not None:
+            raise ValueError(f"{path_or_id} is already quantized, so it takes no config or filter_fn")
+        dialect = _parse(f"{path_or_id}/{where}", settings)
+        if not (weights_file or kwargs.get("variant")):
+            weights_file = source.unusual_weights_file(
+                settings.get("model_file_base_name"), QUANTIZED_TENSORS
+            )
+    if weights_file:
+        model_config.transformers_weights = weights_file
+
+    try:
+        model = (auto_class or AutoModelForCausalLM).from_pretrained(
+            path_or_id,
+            config=model_config,
+            quantization_config=Request(dialect, config, filter_fn),
+            **(source.hub_options | kwargs | kept),
+        )
+    except SafetensorError as error:
+        # Where the config gives no dtype, transformers opens the weights before our checks do.
+        raise ValueError(f"a safetensors file in {path_or_id} is truncated or corrupt: {error}") from None
+    if dialect is None and config is None:
+        warnings.warn(
+            f"{path_or_id} is not quantized and no config was given: it stays in float", stacklevel=3
+        )
+    return model
+
+
+def _take_settings(model_config: PreTrainedConfig, source: Source) -> tuple[str, dict[str, Any]] | None:
+    """The name of the file with the quantization settings, and what it says.
+
+    They leave `model_config`, since transformers would hand them to another package.
+    """
+    configs = (model_config, model_config.get_text_config(decoder=True))
+    own = [vars(config).pop(key, None) for config in configs for key in _SETTINGS_KEYS]
+    beside = ((name, respell(content)) for name in _SETTINGS_FILES if (content := source.json(name)))
+    if (settings := next(filter(None, own), None)) is None:
+        return next(beside, None)
+    if not isinstance(settings, dict):
+        raise ValueError(
+            f"{source.path_or_id}/config.json: quantization_config is {settings!r}, not an object"
+        )
+    settings = respell(settings)
+    if _method(settings) == "gptq" and "checkpoint_format" not in settings:
+        # Nothing in the tensors tells v1 from v2, and some tools copy only the older keys into config.json.
+        _, repeated = next(beside, ("", {}))
+        settings = {key: repeated[key] for key in repeated.keys() & {"checkpoint_format"}} | settings
+    return "config.json", settings
+
+
+def _method(settings: dict[str, Any]) -> str:
+    """Old files do not name their method, but only AWQ's speak of `zero_point`."""
+    guess = "awq" if "zero_point" in settings else "gptq"
+    guess = "compressed-tensors" if "config_groups" in settings else guess
+    return str(settings.get("quant_method", guess)).lower().replace("_", "-")
+
+
+def _parse(where: str, settings: dict[str, Any]) -> Dialect:
+    method = _method(settings)
+    try:
+        if method in ("gptq", "marlin"):
+            return Gptq(settings, marlin=method == "marlin")
+        if method == "awq":
+            return Awq(settings)
+        if method == "compressed-tensors":
+            return CompressedTensors(settings)
+        if method == "qqq":
+            raise ValueError("QQQ (W4A8) is not supported yet")
+        raise ValueError(
+            f"the quant_method {method!r} is not supported: qops reads gptq, awq, compressed-tensors and marlin"
+        )
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+    except (AttributeError, KeyError, TypeError, re.error) as error:
+        raise ValueError(f"{where}: the quantization settings are malformed: {error!r}") from error

@@ -1,0 +1,166 @@
+"""qops as one of transformers' quantizers.
+
+transformers builds the model, places it and loads what stays in float. qops reads each quantized layer itself,
+one at a time, so that neither the checkpoint nor the float model is ever in memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import WeightConverter, _IdentityOp
+from transformers.integrations.accelerate import get_device
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from qops.checkpoints import make_savable
+from qops.checkpoints.dialect import Dialect
+from qops.checkpoints.files import TensorFiles
+from qops.checkpoints.plan import FloatLayer, KeyMap, StoredLayer, plan_layers
+from qops.quantize.configs import Config
+from qops.quantize.layers import Configs, Filter, choose_layers
+from qops.quantize.model import quantize_model
+from qops.tensor import MarlinQTensor
+
+METHOD = "qops"
+
+
+@register_quantization_config(METHOD)
+class QopsConfig(QuantizationConfigMixin):
+    """What a loaded model's config says. Each weight knows its own scheme, and saving writes those."""
+
+    def __init__(self, **_: Any) -> None:
+        self.quant_method = METHOD  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The `quantization_config` for one load: how the checkpoint is quantized, or how to quantize it."""
+
+    dialect: Dialect | None = None
+    config: Configs | None = None
+    filter_fn: Filter | None = None
+    quant_method = METHOD
+
+    def to_dict(self) -> dict[str, str]:
+        return {"quant_method": METHOD}
+
+    def __deepcopy__(self, memo: dict) -> Request:
+        return self  # transformers copies its config freely, and `filter_fn` is the user's
+
+
+@register_quantizer(METHOD)
+class QopsQuantizer(HfQuantizer):
+    """It stays on the model, so once that is loaded it drops all that could not be pickled."""
+
+    is_trainable = True
+    is_compileable = True
+
+    def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
+        # `pre_quantized` would have transformers read ahead on threads, and cast FP8 codes to float.
+        super().__init__(QopsConfig(), pre_quantized=False)
+        if isinstance(quantization_config, Config):
+            quantization_config = Request(config=quantization_config)
+        if not isinstance(quantization_config, Request):
+            raise ValueError("this config was taken from a loaded qops model: save it with save_pretrained")
+        self.request, self.device_map = quantization_config, None
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
+        """transformers calls this again once it has turned "auto" into a map."""
+        self.device_map = device_map
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if not kwargs["checkpoint_files"]:
+            raise ValueError("qops loads from files: call quantize_ on a model made from a state_dict")
+        self.model, self.paths = model, kwargs["checkpoint_files"]
+
+    def update_weight_conversions(self, weight_conversions: list, model: Any = None) -> list:
+        self.load = _Load(self, vars(self).pop("model"), TensorFiles(self.paths), weight_conversions)
+        return [self.load, *weight_conversions]
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """For device maps."""
+        layer = self.load.layers.get(param_name)
+        if isinstance(layer, StoredLayer):
+            return sum(self.load.files.entries[key].nbytes for key in layer.keys) / param.numel()
+        if isinstance(layer, FloatLayer):
+            shape = param.shape[::-1] if layer.layer.transposed else param.shape
+            return _element_size(layer.layer.config, shape, param.dtype)
+        return param.element_size()
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        request, load = vars(self).pop("request"), vars(self).pop("load")
+        for name, w in model.named_parameters():
+            if w.shape != (shape := load.shapes.get(name, w.shape)):
+                raise ValueError(
+                    f"{self.paths[0]}: the tensors that make {name} give it the shape {list(w.shape)}, not "
+                    f"{list(shape)}: one is missing or contradicts the config"
+                )
+        if request.config is not None:
+            # This finds the few layers that transformers had to assemble from other tensors.
+            report = quantize_model(model, request.config, request.filter_fn)
+            unasked = {n: why for n, why in report.skipped.items() if why.startswith(("a 3-D", "tied"))}
+            if unasked:
+                name, why = next(iter(unasked.items()))
+                warnings.warn(f"{len(unasked)} weights stay in float, such as {name}: {why}", stacklevel=2)
+        vars(model.config).pop("transformers_weights", None)
+        if not any(isinstance(w, MarlinQTensor) for w in model.parameters()):
+            self.remove_quantization_config(model)
+        make_savable(model)
+
+
+@functools.cache
+def _element_size(config: Config, shape: torch.Size, dtype: torch.dtype) -> float:
+    return MarlinQTensor.from_float(torch.empty(shape, dtype=dtype, device="meta"), config).element_size()
+
+
+class _Load(WeightConverter):
+    """Claims the keys of every layer that qops reads, and gives transformers a finished weight for each.
+
+    A `ConversionOps` would not do: transformers maps and casts its inputs first, and swallows its errors.
+    """
+
+    def __init__(self, quantizer: QopsQuantizer, model: Any, files: TensorFiles, transforms: list) -> None:
+        super().__init__(METHOD, METHOD, [_IdentityOp()])
+        request, keys = quantizer.request, KeyMap(model, transforms)
+        chosen = [] if request.config is None else choose_layers(model, request.config, request.filter_fn)[0]
+        self.files, self.layers = files, plan_layers(model, files, keys, request.dialect, chosen)
+        self.claims = {keys.renamed(key): name for name, layer in self.layers.items() for key in layer.keys}
+        self.shapes = {name: w.shape for name, w in model.named_parameters()}
+        # Largest first: a layer's temporaries then fit in the memory that later layers have yet to take.
+        self.pending = sorted(self.layers, key=lambda name: keys.targets[name].numel())
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return (self.claims[source_key], METHOD) if source_key in self.claims else (source_key, None)
+
+    def __deepcopy__(self, memo: dict) -> _Load:
+        return self  # transformers would copy it for each key
+
+    def add_tensor(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def convert(self, layer_name: str, model: Any = None, hf_quantizer: Any = None, **kwargs: Any) -> dict:  # type: ignore[override]
+        """Called once for each layer. It answers with whichever comes next in our own order."""
+        name = self.pending.pop()
+        module = model.get_submodule(name.rpartition(".")[0])
+        # A model that was loaded under inference mode must still be able to load weights and train adapters.
+        with torch.inference_mode(False):
+            return {name: self.layers[name].load(self.files, module, _device(hf_quantizer.device_map, name))}
+
+
+def _device(device_map: dict | None, name: str) -> Any:
+    if device_map is None:
+        return "cpu"
+    device = get_device(device_map, name)
+    # accelerate takes "cpu" beside an accelerator to mean: keep it there, and move it for every call.
+    if device == "disk" or (device == "cpu" and set(device_map.values()) - {"cpu", "disk"}):
+        raise ValueError(f"the device_map offloads {name} to {device}, which a quantized weight cannot be")
+    return device

@@ -1,0 +1,134 @@
+"""`save_pretrained` for a model with quantized weights."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import re
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from qops.checkpoints.compressed_tensors import CompressedTensorsWriter
+from qops.checkpoints.gptq import GptqWriter
+from qops.quantize.layers import is_conv1d, is_linear
+from qops.tensor import MarlinQTensor, to_plain
+
+_FORMATS = ("compressed-tensors", "gptq", "gptq_v2")
+_EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
+
+
+class SavePretrained:
+    """Stands in one model's attributes, in front of its class's `save_pretrained`.
+
+    transformers' own hook for saving is given no options, and must edit the live config.
+    """
+
+    def __init__(self, model: Any) -> None:
+        # A strong reference would be a cycle, and keep the weights until the next garbage collection. But in
+        # `from_pretrained(...).save_pretrained(...)` the model is gone before the call, which leaves its twin.
+        self.model, self.twin = weakref.ref(model), _twin(model)
+
+    def __getstate__(self) -> tuple:
+        return self.model(), self.twin
+
+    def __setstate__(self, state: tuple) -> None:
+        model, self.twin = state
+        self.model = weakref.ref(self.twin if model is None else model)
+
+    def __call__(
+        self,
+        save_directory: str | os.PathLike,
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        *,
+        format: str = "compressed-tensors",
+        save_original_format: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        """transformers' `save_pretrained`, in the `format` "compressed-tensors", "gptq" or "gptq_v2"."""
+        if format not in _FORMATS:
+            raise ValueError(f"unknown format {format!r}: expected one of {', '.join(_FORMATS)}")
+        model = self.model()
+        model = _twin(self.twin if model is None else model)
+        model.config, model.hf_quantizer = copy.deepcopy(model.config), None
+        for config in (model.config, model.config.get_text_config()):
+            vars(config).pop("quantization_config", None)
+
+        # With adapters loaded, transformers saves those alone.
+        if not getattr(model, "_hf_peft_config_loaded", False):
+            writer = CompressedTensorsWriter() if format == "compressed-tensors" else GptqWriter(format)
+            state_dict = _encode(model, state_dict or model.state_dict(), writer, save_original_format)
+        type(model).save_pretrained(
+            model, save_directory, is_main_process, state_dict, save_original_format=False, **kwargs
+        )
+
+        settings = getattr(model.config, "quantization_config", None)
+        if settings and format != "compressed-tensors" and is_main_process:
+            Path(save_directory, "quantize_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _twin(model: Any) -> Any:
+    """A model with the same layers, whose attributes can be set without touching `model`."""
+    twin = copy.copy(model)
+    vars(twin).pop("save_pretrained", None)
+    return twin
+
+
+def _encode(
+    model: Any, state: dict[str, Tensor], writer: CompressedTensorsWriter | GptqWriter, rename: bool
+) -> dict[str, Tensor]:
+    """The tensors to write, under the keys to write. Puts the settings that describe them in `model.config`."""
+    quantized = {key: w for key, w in state.items() if isinstance(w, MarlinQTensor)}
+    floats = {key: t for key, t in state.items() if key not in quantized}
+    linears = {
+        name: module for name, module in model.named_modules(remove_duplicate=False) if is_linear(module)
+    }
+    file_names = _original_names(model, linears) if rename else None
+
+    def names(name: str) -> list[str]:
+        """transformers looks a layer up in the config by the model's name for it, and vLLM by the file's."""
+        return list(dict.fromkeys([file_names[name] if file_names else name, name]))
+
+    tensors = {}
+    for key, w in quantized.items():
+        name = key.removesuffix(".weight")
+        if name not in linears or w.transposed != is_conv1d(linears[name]):
+            raise ValueError(f"cannot save {key}: checkpoints hold quantized weights of linear layers only")
+        try:
+            parts = writer.add(names(name), linears[name], to_plain(w))
+        except ValueError as error:
+            raise ValueError(f"cannot save {name}: {error}") from None
+        for part, t in parts.items():
+            tensors[f"{names(name)[0]}.{part}"] = t.to(
+                "cpu", memory_format=torch.contiguous_format, copy=True
+            )
+
+    floats = remove_tied_weights_from_state_dict(floats, model)
+    tensors |= revert_weight_conversion(model, floats) if file_names else floats
+
+    if quantized:
+        head = next((name for name, m in linears.items() if m is model.get_output_embeddings()), None)
+        left = [each for name in linears if f"{name}.weight" not in quantized for each in names(name)]
+        # Stacked experts are one parameter here, and a linear layer each in the file and in vLLM.
+        left += sorted(key.removesuffix(".weight") for key in tensors.keys() - state if _EXPERT.search(key))
+        model.config.quantization_config = writer.config(left, head)
+        if f"{head}.weight" in quantized:
+            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return tensors
+
+
+def _original_names(model: Any, linears: dict[str, Any]) -> dict[str, str] | None:
+    """Each linear layer's name in checkpoints of this architecture, or None if that takes more than renaming."""
+    stand_ins = {f"{name}.weight": torch.empty(m.weight.shape, device="meta") for name, m in linears.items()}
+    key_of = {id(t): key for key, t in revert_weight_conversion(model, dict(stand_ins)).items()}
+    keys = [key_of.get(id(t), "") for t in stand_ins.values()]
+    if not all(key.endswith(".weight") for key in keys):
+        return None
+    return {name: key.removesuffix(".weight") for name, key in zip(linears, keys, strict=True)}

@@ -1,0 +1,175 @@
+"""The tensors of compressed-tensors: `weight_packed` or `weight` [N, ...], `weight_scale` and their kin."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from qops.formats.fields import pack_fields, unpack_fields
+from qops.formats.groups import check_group_index, group_count, read_grouping, stored_grouping
+from qops.scheme import FLOAT_DTYPES, WEIGHT_TYPES, PlainWeight, Scheme, expect
+
+ALL_CHANNELS = -1
+_SCALE_DTYPES = {"nvfp4": (torch.float8_e4m3fn,), "mxfp4": (torch.uint8,)}
+_FINEST_GROUP = 8  # below this, repeated scales would outweigh the codes
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What the config must say for one weight's tensors to be understood."""
+
+    weight_type: str
+    group_size: int  # the inputs that share a scale
+    channels: int = 1  # and the channels: several in a block, or ALL_CHANNELS
+    symmetric: bool = True
+    act_order: bool = False
+    # The format's reader refuses a short last group, so such a weight's scales are repeated over smaller
+    # groups that divide K. This is the size that they came from.
+    true_group_size: int | None = None
+    # Beyond the format: `weight_offset`, `weight_channel_scale`, or more groups than the size accounts for.
+    extended: bool = False
+
+
+def read_compressed(tensors: Mapping[str, Tensor], encoding: Encoding, n: int, k: int) -> PlainWeight:
+    """The [n, k] weight that `tensors` hold."""
+    name, size = encoding.weight_type, encoding.group_size
+    if "weight_shape" in tensors and (shape := tensors["weight_shape"].tolist()) != [n, k]:
+        raise ValueError(f"weight_shape is {shape}, but the model's config makes it {[n, k]}")
+    codes = _read_codes(tensors, name, n, k)
+
+    scales, g_idx = tensors["weight_scale"], tensors.get("weight_g_idx")
+    if g_idx is not None and not encoding.act_order and (g_idx == -1).all():
+        g_idx = None  # allocated and never filled in
+    ragged = encoding.extended and g_idx is not None and scales.ndim == 2
+    groups = scales.shape[1] if ragged else group_count(k, size)
+    label = f"weight_scale (group size {size}, {k} inputs)"
+    scales = _per_channel(label, scales, _SCALE_DTYPES.get(name, FLOAT_DTYPES), encoding, n, groups)
+    zeros = _read_zeros(tensors.get("weight_zero_point"), encoding, n, groups)
+    if g_idx is not None:
+        check_group_index("weight_g_idx", g_idx, k, groups)
+
+    if encoding.true_group_size:
+        size, step = encoding.true_group_size, encoding.true_group_size // size
+        scales = _without_repeats("weight_scale", scales, step)
+        zeros = None if zeros is None else _without_repeats("weight_zero_point", zeros, step)
+    if name in _SCALE_DTYPES:
+        scheme, scales = Scheme(name, size), scales.view(torch.uint8)
+    elif ragged:
+        scheme = Scheme(name, size)
+    else:
+        scheme, g_idx = read_grouping(name, k, scales, size, g_idx)
+
+    channel_scales = tensors.get("weight_channel_scale")
+    if (global_scale := tensors.get("weight_global_scale")) is not None:
+        expect("weight_global_scale", global_scale.flatten(), (1,), FLOAT_DTYPES)
+        channel_scales = (1 / global_scale.float()).flatten().repeat(n)
+    return PlainWeight(scheme, codes, scales, zeros, tensors.get("weight_offset"), channel_scales, g_idx)
+
+
+def _read_codes(tensors: Mapping[str, Tensor], weight_type: str, n: int, k: int) -> Tensor:
+    kind = WEIGHT_TYPES[weight_type]
+    if (packed := tensors.get("weight_packed")) is not None and weight_type != "fp8":
+        dtype = torch.int32 if kind.integer else torch.uint8
+        words = -(-k * kind.bits // (8 * dtype.itemsize))
+        expect(f"weight_packed ({kind.bits} bits, {k} inputs)", packed, (n, words), (dtype,))
+        return unpack_fields(packed, kind.bits, axis=1)[:, :k]
+    weight = tensors["weight"]
+    expect("weight", weight, (n, k), (torch.int8 if kind.integer else torch.float8_e4m3fn,))
+    return _biased("weight", weight, kind.bits) if kind.integer else weight.view(torch.uint8)
+
+
+def _read_zeros(zeros: Tensor | None, encoding: Encoding, n: int, groups: int) -> Tensor | None:
+    if zeros is None:
+        return None
+    kind, name = WEIGHT_TYPES[encoding.weight_type], "weight_zero_point"
+    if zeros.dtype == torch.int32 and kind.integer:
+        expect(name, zeros, (-(-n * kind.bits // 32), groups), (torch.int32,))
+        zeros = unpack_fields(zeros, kind.bits, axis=0)[:n]
+    elif encoding.symmetric and not zeros.float().any():
+        return None
+    else:
+        zeros = _biased(name, _per_channel(name, zeros, (torch.int8,), encoding, n, groups), kind.bits)
+    if encoding.symmetric and (zeros != kind.midpoint).any():
+        raise ValueError(f"{name} is not 0, but the config says that the weight is symmetric")
+    return None if encoding.symmetric else zeros
+
+
+def _biased(name: str, signed: Tensor, bits: int) -> Tensor:
+    """Signed values as unsigned codes."""
+    codes = signed.view(torch.uint8) + (1 << (bits - 1))
+    if int(codes.max()) >> bits:
+        raise ValueError(f"{name} spans {int(signed.min())} to {int(signed.max())}: more than {bits} bits")
+    return codes
+
+
+def _per_channel(
+    name: str, table: Tensor, dtypes: tuple[torch.dtype, ...], encoding: Encoding, n: int, groups: int
+) -> Tensor:
+    """Scales or zero points with a row for each channel, however many channels share one in the file."""
+    channels = n if encoding.channels == ALL_CHANNELS else min(encoding.channels, n)
+    if table.ndim < 2 and groups == 1:
+        table = table.reshape(-1, 1)
+    expect(name, table, (-(-n // channels), groups), dtypes)
+    return table if channels == 1 else table.repeat_interleave(channels, dim=0)[:n]
+
+
+def _without_repeats(name: str, table: Tensor, step: int) -> Tensor:
+    distinct = table[:, ::step]
+    if not torch.equal(table, distinct.repeat_interleave(step, dim=1)[:, : table.shape[1]]):
+        raise ValueError(f"{name} does not repeat each value {step} times, as the config says")
+    return distinct
+
+
+def write_compressed(plain: PlainWeight) -> tuple[dict[str, Tensor], Encoding]:
+    """The inverse of `read_compressed`."""
+    name, kind, (n, k) = plain.scheme.weight_type, plain.scheme.type, plain.codes.shape
+    size, act_order = stored_grouping(plain)
+    if kind.group_size:
+        size, act_order = kind.group_size, plain.group_index is not None
+    tensors = _write_channel_scales(plain)
+    if plain.offsets is not None:
+        tensors["weight_offset"] = plain.offsets
+    ragged = size is None or group_count(k, size) != plain.scales.shape[1]
+    extended = ragged or "weight_offset" in tensors or "weight_channel_scale" in tensors
+    if size is None or (extended and act_order):
+        size = plain.scheme.group_size
+    encoding = Encoding(name, size, symmetric=plain.zeros is None, act_order=act_order, extended=extended)
+
+    tables: dict = {"scales": plain.scales, "zeros": plain.zeros}
+    divisor = math.gcd(k, size)
+    if _FINEST_GROUP <= divisor < size and not (act_order or extended or kind.group_size):
+        tables |= plain.group_columns(torch.arange(0, k, divisor, device=plain.codes.device) // size)
+        encoding = replace(encoding, group_size=divisor, true_group_size=size)
+
+    if kind.integer:
+        tensors["weight_packed"] = pack_fields(plain.codes, kind.bits, axis=1)
+        tensors["weight_shape"] = torch.tensor([n, k])
+    elif name == "fp8":
+        tensors["weight"] = plain.codes.view(torch.float8_e4m3fn)
+    else:
+        tensors["weight_packed"] = pack_fields(plain.codes, kind.bits, axis=1, dtype=torch.uint8)
+    tensors["weight_scale"] = tables["scales"].view(_SCALE_DTYPES.get(name, (plain.scales.dtype,))[0])
+    if plain.zeros is not None:
+        tensors["weight_zero_point"] = pack_fields(tables["zeros"], kind.bits, axis=0)
+    if act_order:
+        tensors["weight_g_idx"] = plain.input_groups().int()
+    return tensors, encoding
+
+
+def _write_channel_scales(plain: PlainWeight) -> dict[str, Tensor]:
+    scales = plain.channel_scales
+    if plain.scheme.weight_type != "nvfp4":
+        return {} if scales is None else {"weight_channel_scale": scales}
+    if scales is None:
+        return {"weight_global_scale": torch.ones(1)}
+    # The file's scale divides. 1 / (1 / x) is x whenever x is itself a reciprocal, but two neighbours may have
+    # the same reciprocal. Tools mostly write a 16-bit number, so that is tried first.
+    nearest = 1 / scales[:1]
+    for global_scale in (nearest.bfloat16().float(), nearest.half().float(), nearest):
+        if (1 / global_scale == scales).all():
+            return {"weight_global_scale": global_scale}
+    return {"weight_channel_scale": scales}
