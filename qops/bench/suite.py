@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from qops.bench import timing
 from qops.bench.contenders import Contender, Kernel, Layer, dense, quantized
 from qops.bench.floor import Floor, measure_floor
-from qops.bench.results import FLOOR, OURS, Row
+from qops.bench.results import DENSE, FLOOR, OURS, Row
 from qops.bench.shapes import Shape
 from qops.quantize.configs import Config
 
@@ -43,6 +43,7 @@ def run(
     contenders: dict[str, Contender] = {**ours, "dense" if device.type == "cpu" else "cublas": dense, **peers}
     outcome, limit = Outcome(measure_floor(device, dtype)), tolerance(dtype, device)
     generator = torch.Generator(device).manual_seed(0)
+    smallest: dict[Shape, int] = {}  # the bytes of the smallest qops weight
 
     def gaussian(rows: int, k: int, deviation: float) -> Tensor:
         return torch.empty(rows, k, device=device, dtype=dtype).normal_(std=deviation, generator=generator)
@@ -64,8 +65,12 @@ def run(
                         raise
                     outcome.notes.setdefault(name, _excuse(error, shape))
                 progress.update()
-            smallest = min(sizes[name] for name in ours)
-            outcome.rows += [Row(FLOOR, *shape, m, outcome.floor.us(smallest, m, *shape)) for m in tokens]
+            smallest[shape] = min(sizes[name] for name in ours)
+
+    # Where the dense layer beat the floor's own probe, that is the better measure of the hardware.
+    rates = [2 * row.m * row.n * row.k / row.us for row in outcome.rows if row.contender.startswith(DENSE)]
+    outcome.floor = floor = outcome.floor._replace(flops_per_us=max([outcome.floor.flops_per_us, *rates]))
+    outcome.rows += [Row(FLOOR, *s, m, floor.us(smallest[s], m, s.n, s.k)) for s in shapes for m in tokens]
     return outcome
 
 

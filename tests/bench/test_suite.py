@@ -13,7 +13,7 @@ from qops.bench.shapes import Shape, shapes_named
 
 @pytest.fixture
 def run_against(monkeypatch):
-    monkeypatch.setattr(suite, "measure_floor", lambda *_: Floor(bytes_per_us=1e3, flops_per_us=1e5))
+    monkeypatch.setattr(suite, "measure_floor", lambda *_: Floor(bytes_per_us=1e7, flops_per_us=1e9))
 
     def run_against(peers, dtype=torch.float32, shapes=((4096, 64),)):
         configs = {"int4": marlin_int4(128, symmetric=True)}
@@ -57,7 +57,7 @@ def test_a_peer_that_is_absent_or_fails_is_reported(run_against):
 def test_the_floor_is_the_longer_of_reading_and_multiplying(run_against):
     floor = {row.m: row.us for row in run_against({}).rows if row.contender == "floor"}
     codes, scales = 4096 * 64 // 2, 32 * 64 * 2
-    assert floor == pytest.approx({1: (codes + scales) / 1e3, 64: 2 * 64 * 4096 * 64 / 1e5})
+    assert floor == pytest.approx({1: (codes + scales) / 1e7, 64: 2 * 64 * 4096 * 64 / 1e9})
 
 
 def test_llama_shapes():
