@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from qops import marlin_fp8, marlin_int4, marlin_int8, marlin_nvfp4, quantize_
@@ -33,13 +34,21 @@ def tokens(m, device):
     return torch.randn(m, K, dtype=torch.bfloat16, device=device)
 
 
-def test_a_layer_is_one_op_in_the_graph():
-    graphs = []
-    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=lambda g, _: graphs.append(g) or g)
-    with torch.no_grad():
-        torch.compile(small_model("cpu"), fullgraph=True, backend=backend)(tokens(3, "cpu"))
-    calls = [str(node.target) for node in graphs[0].graph.nodes if node.op == "call_function"]
+@torch.no_grad()
+def test_a_layer_is_one_op_whose_weights_a_cuda_graph_need_not_copy():
+    calls, copied = [], []
+
+    def inspect(graph, inputs):
+        static = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        calls.extend(str(node.target) for node in graph.graph.nodes if node.op == "call_function")
+        copied.extend(t.shape for i, t in enumerate(inputs) if i not in static)
+        return graph
+
+    torch.compile(small_model("cpu"), fullgraph=True, backend=aot_autograd(fw_compiler=inspect))(
+        tokens(3, "cpu")
+    )
     assert_expected_inline(" ".join(calls), """qops.linear.default aten.relu.default qops.linear.default""")
+    assert copied == [(3, K)]
 
 
 @pytest.mark.parametrize("how", ["dynamic=True", "mark_dynamic"])

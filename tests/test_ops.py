@@ -93,6 +93,8 @@ def test_bad_operands_are_named(device):
         F.linear(F.pad(x, (0, 56)), w)
     with pytest.raises(TypeError, match=r"float16.*bfloat16"):
         F.linear(x.half(), w)
+    with pytest.raises(TypeError, match=r"float16.*bfloat16"):
+        x.half() @ w.T
     with pytest.raises(TypeError, match="float64"):
         ops.linear(x.double(), w.packed)
     with pytest.raises(TypeError, match=r"bias has dtype torch\.float32"):

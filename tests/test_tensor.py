@@ -242,6 +242,11 @@ def test_a_module_moves_and_casts(device):
     assert_linear(model[0](x), x, plain, bias, compute_dtype=torch.bfloat16)
 
 
+def test_new_tensors_are_dense():
+    w, _ = weight()
+    torch.testing.assert_close(w.new_full((2,), 3), torch.full((2,), 3, dtype=w.dtype))
+
+
 def test_share_memory():
     model = small_model().share_memory()
     assert model[0].weight.is_shared()

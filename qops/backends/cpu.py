@@ -1,7 +1,7 @@
 """The PyTorch path: decodes a few inputs at a time to float32, and multiplies them while they are in cache.
 
-A block is decoded transposed, as [inputs, channels]. Only whole words then change places, and every later pass
-runs along channels, which is how the scales lie. `dequantize` serves every device, and never waits for one.
+A block is decoded transposed, as [inputs, channels]. Only whole words then change places, and every later
+pass runs along channels, as the scales do. `dequantize` serves every device, and never waits for one.
 """
 
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ def _blocks(w: PackedWeight, min_columns: int = 1) -> Iterator[tuple[slice, Tens
 def _decode(words: Tensor, weight_type: str) -> Tensor:
     """[tiles, chunks, 512] words to the float32 [inputs, channels] values of their codes."""
     kind, (tiles, chunks, _) = WEIGHT_TYPES[weight_type], words.shape
-    # A lane's two rows move as one int64: (tile, chunk, strip and pair, t, span) to (chunk, span, t, channel).
+    # A lane's two rows move as one int64: (tile, chunk, strip * pair, t, span) to (chunk, span, t, channel).
     pairs = words.view(torch.int64).view(tiles, chunks, 32, 4, 2).permute(1, 4, 3, 0, 2).contiguous()
     words = pairs.view(torch.int32).view(2 * chunks, 1, 4, 1, -1)
     # The position of each field, as (register, t, half, channel).
@@ -73,8 +73,8 @@ def _decode(words: Tensor, weight_type: str) -> Tensor:
     if kind.integer:
         return (words >> shifts).bitwise_and_((1 << kind.bits) - 1).view(-1, 64 * tiles).float()
 
-    # With its sign on top and its exponent at the low end of float16's, a small float is a float16 but for the
-    # bias, subnormals included. The right shift smears the sign over the gap, and the mask clears that.
+    # With its sign on top and its exponent at the low end of float16's, a small float is a float16 but for
+    # the bias, subnormals included. The right shift smears the sign over the gap, and the mask clears that.
     exponent_bits = kind.bits // 2
     gap = 5 - exponent_bits
     magnitude = ((1 << kind.bits - 1) - 1) << (16 - kind.bits - gap)

@@ -62,7 +62,9 @@ def _in_blocks(
     """Applies `round_groups` to a few rows at a time. Gives its codes as [N, K] and its tables as [N, G]."""
     (n, k), groups = w.shape, scheme.groups(w.shape[1])
     width = k if groups == 1 else groups * scheme.group_size
-    rows = n if w.is_meta else (_CPU_BLOCK if w.is_cpu else _GPU_BLOCK) // width
+    # A block's temporaries take some 20 bytes a weight. At an eighth, that is about the size of `w`.
+    size = _CPU_BLOCK if w.is_cpu else max(_CPU_BLOCK, min(_GPU_BLOCK, n * k // 8))
+    rows = n if w.is_meta else size // width
     blocks = []
     for block in w.split(max(rows // row_multiple, 1) * row_multiple):
         # Zeros fill a short last group. Every scheme holds 0 exactly, so they sway no choice.

@@ -15,10 +15,10 @@ from torch import Tensor
 FP8_MAX = 448.0
 FP4_MAX = 6.0
 # What the search takes off a 4-bit group's range, in 64ths.
-_CLIPS = (0, -3, -1, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 19, 24)
+_CLIPS = (0, -4, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16)
 # Error that lies along the group's own weights scales the layer's output, and adds up over groups where the
 # rest averages out. Clipping always errs that way, so the search counts that part this many times more.
-_DRIFT_WEIGHT = 8
+_DRIFT_WEIGHT = 4
 _FLOAT32_TINY = torch.finfo(torch.float32).tiny
 
 

@@ -152,3 +152,6 @@ HANDLERS |= {
     aten.empty_like.default: _empty_like,
     aten.copy_.default: _copy_,
 }
+# These use only the dtype and the device, which `extent` has too.
+for _op in aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full:
+    HANDLERS[_op.default] = lambda w, *args, op=_op, **options: op(w.packed.extent, *args, **options)
