@@ -16,7 +16,7 @@ from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, PlainWeight, Scheme
 GROUP_SIZES = (32, 64, 128, 256, PER_CHANNEL)
 FP8_BLOCK = 128
 # Weights rounded at a time: few enough for a CPU's cache, and enough on a GPU to hide the launches.
-_CPU_BLOCK, _GPU_BLOCK = 1 << 18, 1 << 25
+_CPU_BLOCK, _GPU_BLOCK = 1 << 18, 1 << 24
 
 
 class Config(abc.ABC):

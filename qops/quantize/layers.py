@@ -11,7 +11,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from qops.quantize.configs import Config
+from qops.quantize.configs import Config, marlin_int4
 from qops.tensor import MarlinQTensor, UnsupportedError
 
 Configs = Config | Mapping[str, Config | None]
@@ -62,7 +62,7 @@ def choose_layers(
             return f"the pattern {pattern!r} leaves it out"
         if module in spared and filter_fn is None and not _singles_out(pattern, name):
             return f"{spared[module]}; a pattern or filter_fn can ask for it"
-        return _obstacle(module, w, chosen) or chosen
+        return _obstacle(module, w) or chosen
 
     # A tied weight has several holders, and one module may go by several names.
     holders: dict[int, dict[str, tuple[nn.Module, Config | str]]] = {}
@@ -139,7 +139,7 @@ def _spared(model: nn.Module) -> dict[nn.Module, str]:
                 spared |= dict.fromkeys(adapters.modules(), "part of an adapter")
 
         leaf, width = name.rpartition(".")[2], getattr(module, "out_features", None)
-        head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
+        head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None
         if leaf == "lm_head" or (leaf in ("head", "output") and width in vocabularies):
             head = module
         if isinstance(head, nn.Module):
@@ -147,7 +147,7 @@ def _spared(model: nn.Module) -> dict[nn.Module, str]:
     return spared
 
 
-def _obstacle(module: nn.Module, w: Tensor, config: Config) -> str | None:
+def _obstacle(module: nn.Module, w: Tensor) -> str | None:
     if nn.parameter.is_lazy(w) or w.numel() == 0:
         return "it has no weights"
     if w.ndim != 2:
@@ -156,25 +156,23 @@ def _obstacle(module: nn.Module, w: Tensor, config: Config) -> str | None:
         return f"its weight is a {type(w).__name__}"
     if getattr(getattr(module, "_hf_hook", None), "offload", False):
         return "its weight is offloaded"
-    if _needs_dense_weight(module, config):
+    if _needs_dense_weight(module):
         return f"{type(module).__name__}.forward does more with the weight than multiply by it"
     return None
 
 
-def _needs_dense_weight(module: nn.Module, config: Config) -> bool:
+def _needs_dense_weight(module: nn.Module) -> bool:
     """Tries a subclass's own `forward` on a copy whose tensors are on the meta device."""
-    if (
-        not isinstance(module, nn.Linear)
-        or type(module).forward is nn.Linear.forward
-        or any(module.children())
-    ):
+    has_own_forward = isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
+    if not has_own_forward or any(module.children()):  # the copy would share its children
         return False
     trial = copy.copy(module)
     trial._parameters = {name: p if p is None else p.to("meta") for name, p in module._parameters.items()}  # type: ignore[misc]
     trial._buffers = {name: b if b is None else b.to("meta") for name, b in module._buffers.items()}
     try:
         x = trial.weight.new_empty(2, trial.weight.shape[1])
-        trial._parameters["weight"] = nn.Parameter(MarlinQTensor.from_float(trial.weight, config), False)
+        w = MarlinQTensor.from_float(trial.weight, marlin_int4(search=False))
+        trial._parameters["weight"] = nn.Parameter(w, requires_grad=False)
         type(module).forward(trial, x)
     except Exception as error:  # any other failure is the trial's own, such as an argument that it lacks
         return isinstance(error, UnsupportedError)

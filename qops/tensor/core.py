@@ -144,10 +144,10 @@ class MarlinQTensor(Tensor):
         return self.packed.codes.is_shared()
 
     # Tensor's own operators would swallow the message of a TypeError.
-    def __matmul__(self, other: Tensor) -> Tensor:
+    def __matmul__(self, other: Any) -> Tensor:
         return matmul(self, other)
 
-    def __rmatmul__(self, other: Tensor) -> Tensor:  # type: ignore[override]
+    def __rmatmul__(self, other: Any) -> Tensor:
         return matmul(other, self)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -275,11 +275,9 @@ def check_dtype(dtype: torch.dtype) -> None:
 def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None = None) -> Tensor:
     """x @ W.T + bias, or x @ W + bias without `transpose`, where W is the [N, K] weight that `w` packs."""
     packed = _operand(w)
-    if (
-        torch._C._is_any_autocast_enabled()
-        and torch.is_autocast_enabled(x.device.type)
-        and x.dtype in FLOAT_DTYPES
-    ):
+    # Asking about any device first spares most calls the cost of `x.device`.
+    autocast = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
+    if autocast and x.dtype in FLOAT_DTYPES:
         dtype = torch.get_autocast_dtype(x.device.type)
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     elif x.dtype != packed.extent.dtype:
