@@ -161,11 +161,11 @@ class CompressedTensorsWriter:
         return tensors
 
     def config(self, float_layers: Sequence[str], head: str | None) -> dict[str, Any]:
-        # The commonest scheme is the default for the class, which a layer's own name outranks.
-        ranked = sorted(self.layers.items(), key=lambda item: -len(item[1]))
+        # The commonest scheme comes last and is the default for the class. vLLM finds a head by name alone.
+        ranked = sorted(self.layers.items(), key=lambda item: len(item[1]))
         groups = {
             f"group_{i}": {
-                "targets": names if i else ["Linear", *[head] * (head in names)],
+                "targets": names if i < len(ranked) - 1 else [*[head] * (head in names), "Linear"],
                 "weights": _weight_args(encoding),
                 "input_activations": None,
                 "output_activations": None,
@@ -185,7 +185,7 @@ class CompressedTensorsWriter:
 
 def _weight_args(encoding: Encoding) -> dict[str, Any]:
     kind, per_channel = WEIGHT_TYPES[encoding.weight_type], encoding.group_size == PER_CHANNEL
-    args = {
+    args: dict[str, Any] = {
         "num_bits": kind.bits,
         "type": "int" if kind.integer else "float",
         "symmetric": encoding.symmetric,

@@ -55,7 +55,7 @@ class Source:
         return content
 
     def unusual_weights_file(self, base_name: str | None, markers: Collection[str]) -> str | None:
-        """The safetensors file or index with tensors named in `markers`, unless transformers will find one."""
+        """The safetensors file or index with tensors named in `markers`, if no file has a usual name."""
         if any(map(self.file, _USUAL_NAMES)):
             return None
         for name in (f"{base_name}.safetensors", f"{base_name}.safetensors.index.json") if base_name else ():
@@ -98,7 +98,7 @@ class Entry:
 
 
 class TensorFiles:
-    """The tensors of a checkpoint. Opening it reads headers alone, and finds any truncated or missing file."""
+    """A checkpoint's tensors. Opening reads headers alone, and finds any truncated or missing file."""
 
     def __init__(self, paths: list[str]) -> None:
         self.paths = paths

@@ -92,8 +92,8 @@ class Gptq:
             low, high = map(int, plain.zeros.aminmax())
             if low == high and abs(low - plain.scheme.type.midpoint) == 1:
                 raise ValueError(
-                    f"qzeros gives every zero point as {low}, though the config says sym: true. That is what a "
-                    f"wrong checkpoint_format does: it says {self.format}, so try the other of gptq and gptq_v2"
+                    f"qzeros gives every zero point as {low}, though the config says sym: true. Its "
+                    f"checkpoint_format, {self.format}, is probably wrong: try the other of gptq and gptq_v2"
                 )
             if not self.warned:
                 self.warned = True

@@ -41,7 +41,7 @@ def load(
     config = kwargs.pop("quantization_config", config)
     source = Source(path_or_id, {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs})
     # AutoConfig would swallow these, and the model needs them too.
-    kept = {name: kwargs.pop(name) for name in ("dtype", "torch_dtype") if name in kwargs}
+    kept: dict[str, Any] = {name: kwargs.pop(name) for name in ("dtype", "torch_dtype") if name in kwargs}
     kept |= {name: kwargs[name] for name in ("trust_remote_code", "code_revision") if name in kwargs}
     model_config, kwargs = AutoConfig.from_pretrained(
         path_or_id, return_unused_kwargs=True, **source.hub_options, **kwargs
@@ -100,8 +100,8 @@ def _take_settings(model_config: PreTrainedConfig, source: Source) -> tuple[str,
 
 
 def _method(settings: dict[str, Any]) -> str:
-    """Old files do not name their method, but only AWQ's speak of `zero_point`."""
-    guess = "awq" if "zero_point" in settings else "gptq"
+    """Old files do not name their method, but their keys give it away."""
+    guess = "awq" if "zero_point" in settings or "gem" in str(settings.get("version")).lower() else "gptq"
     guess = "compressed-tensors" if "config_groups" in settings else guess
     return str(settings.get("quant_method", guess)).lower().replace("_", "-")
 
@@ -118,7 +118,7 @@ def _parse(where: str, settings: dict[str, Any]) -> Dialect:
         if method == "qqq":
             raise ValueError("QQQ (W4A8) is not supported yet")
         raise ValueError(
-            f"the quant_method {method!r} is not supported: qops reads gptq, awq, compressed-tensors and marlin"
+            f"the quant_method {method!r} is not supported: expected gptq, awq, compressed-tensors or marlin"
         )
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None

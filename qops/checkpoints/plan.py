@@ -1,6 +1,6 @@
 """Matches a checkpoint's tensors to a model on the meta device, and refuses any that would leave it wrong.
 
-transformers fills a weight that it cannot find with random numbers, and under a quantizer it checks no shapes.
+transformers fills a weight that it cannot find with random numbers, and under a quantizer may check no shape.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ class FloatLayer:
 
 
 class KeyMap:
-    """Where transformers sends each key of a checkpoint, given its renamings and conversions for the model."""
+    """Where transformers sends each key of a checkpoint, given its renamings and conversions."""
 
     def __init__(self, model: Any, transforms: list) -> None:
         self.prefix, self.targets = model.base_model_prefix, model.state_dict()
@@ -126,6 +126,9 @@ def plan_layers(
         targets, converted = keys.resolve(f"{name}.weight")
         if targets:
             plan[targets[0]] = _stored_layer(model, files, dialect, name, own, targets[0], converted)
+        elif own == [f"{name}.scales"] and (files.read(own[0]) != 1).any():
+            path = files.entries[own[0]].path
+            raise ValueError(f"{path}: {own[0]} scales an activation function, which is not supported")
     _untie_quantized(model, plan)
 
     claimed = {key for layer in plan.values() for key in layer.keys}
@@ -163,9 +166,9 @@ def _stored_layer(
         raise ValueError(f"{path}: {own[0]} is quantized, but the checkpoint has no quantization_config")
     if converted or attribute != "weight" or not is_linear(module):
         raise ValueError(
-            f"{path}: {own[0]} is quantized, but transformers {'fuses or converts' if converted else 'loads'} "
-            f"it into {target} of {type(module).__name__}. qops loads quantized linear layers only: "
-            "stacked experts and embeddings are not supported"
+            f"{path}: {own[0]} is quantized, but transformers {'converts' if converted else 'loads'} it into "
+            f"{target} of {type(module).__name__}. qops loads quantized linear layers as they are stored: "
+            "stacked experts, embeddings and layers that must be split or merged are not supported"
         )
 
     own = own + [key for key in [f"{name}.weight"] if key in files.entries]
@@ -199,12 +202,13 @@ def _check_float(files: TensorFiles, key: str, like: Tensor, converted: bool) ->
         raise ValueError(f"{entry.path}: {key} holds {entry.bits}-bit codes, but {key}_scale is missing")
     if not converted and entry.shape != like.shape:
         raise ValueError(
-            f"{entry.path}: {key} has shape {list(entry.shape)}, but the model's config makes it {list(like.shape)}"
+            f"{entry.path}: {key} has shape {list(entry.shape)}, "
+            f"but the model's config makes it {list(like.shape)}"
         )
 
 
 def _check_complete(model: Any, files: TensorFiles, absent: set[str]) -> None:
-    ties = defaultdict(set)
+    ties: dict[str, set[str]] = defaultdict(set)
     for target, source in model.all_tied_weights_keys.items():
         ties[source] |= {source, target}
     shared = {name for names in ties.values() if names - absent for name in names}

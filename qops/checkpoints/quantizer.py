@@ -1,12 +1,14 @@
 """qops as one of transformers' quantizers.
 
-transformers builds the model, places it and loads what stays in float. qops reads each quantized layer itself,
-one at a time, so that neither the checkpoint nor the float model is ever in memory.
+transformers builds the model, places it and loads what stays in float. qops reads each quantized layer
+itself, one at a time, so that neither the checkpoint nor the float model is ever in memory.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -153,7 +155,16 @@ class _Load(WeightConverter):
         module = model.get_submodule(name.rpartition(".")[0])
         # A model that was loaded under inference mode must still be able to load weights and train adapters.
         with torch.inference_mode(False):
-            return {name: self.layers[name].load(self.files, module, _device(hf_quantizer.device_map, name))}
+            w = self.layers[name].load(self.files, module, _device(hf_quantizer.device_map, name))
+        if w.is_cpu:
+            _release_freed_memory()
+        return {name: w}
+
+
+def _release_freed_memory() -> None:
+    """glibc would keep the holes that temporaries leave between weights: over half the model's size."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _device(device_map: dict | None, name: str) -> Any:

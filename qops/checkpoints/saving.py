@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import json
 import os
-import re
 import weakref
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from qops.quantize.layers import is_conv1d, is_linear
 from qops.tensor import MarlinQTensor, to_plain
 
 _FORMATS = ("compressed-tensors", "gptq", "gptq_v2")
-_EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
 
 
 class SavePretrained:
@@ -32,7 +30,7 @@ class SavePretrained:
 
     def __init__(self, model: Any) -> None:
         # A strong reference would be a cycle, and keep the weights until the next garbage collection. But in
-        # `from_pretrained(...).save_pretrained(...)` the model is gone before the call, which leaves its twin.
+        # `from_pretrained(...).save_pretrained(...)` the model is gone before the call: then its twin serves.
         self.model, self.twin = weakref.ref(model), _twin(model)
 
     def __getstate__(self) -> tuple:
@@ -84,24 +82,25 @@ def _twin(model: Any) -> Any:
 def _encode(
     model: Any, state: dict[str, Tensor], writer: CompressedTensorsWriter | GptqWriter, rename: bool
 ) -> dict[str, Tensor]:
-    """The tensors to write, under the keys to write. Puts the settings that describe them in `model.config`."""
-    quantized = {key: w for key, w in state.items() if isinstance(w, MarlinQTensor)}
-    floats = {key: t for key, t in state.items() if key not in quantized}
-    linears = {
-        name: module for name, module in model.named_modules(remove_duplicate=False) if is_linear(module)
-    }
-    file_names = _original_names(model, linears) if rename else None
+    """The tensors to write, under the keys to write. Sets `model.config` to describe them."""
+    file_keys = _original_keys(model, state) if rename else {}
+    linears = {name: m for name, m in model.named_modules(remove_duplicate=False) if is_linear(m)}
 
     def names(name: str) -> list[str]:
-        """transformers looks a layer up in the config by the model's name for it, and vLLM by the file's."""
-        return list(dict.fromkeys([file_names[name] if file_names else name, name]))
+        """vLLM looks a layer up in the config by its name in the file, and transformers by the model's."""
+        in_file = file_keys.get(f"{name}.weight", name).removesuffix(".weight")
+        return [name] if in_file == name else [in_file, name]
 
-    tensors = {}
+    quantized = {key: w for key, w in state.items() if isinstance(w, MarlinQTensor)}
+    floats = remove_tied_weights_from_state_dict(
+        {k: t for k, t in state.items() if k not in quantized}, model
+    )
+    tensors = {file_keys.get(key, key): t for key, t in floats.items()}
     for key, w in quantized.items():
         name = key.removesuffix(".weight")
-        if name not in linears or w.transposed != is_conv1d(linears[name]):
-            raise ValueError(f"cannot save {key}: checkpoints hold quantized weights of linear layers only")
         try:
+            if name not in linears or w.transposed != is_conv1d(linears[name]):
+                raise ValueError("checkpoints hold only the quantized weights of linear layers, as [N, K]")
             parts = writer.add(names(name), linears[name], to_plain(w))
         except ValueError as error:
             raise ValueError(f"cannot save {name}: {error}") from None
@@ -110,25 +109,25 @@ def _encode(
                 "cpu", memory_format=torch.contiguous_format, copy=True
             )
 
-    floats = remove_tied_weights_from_state_dict(floats, model)
-    tensors |= revert_weight_conversion(model, floats) if file_names else floats
-
     if quantized:
-        head = next((name for name, m in linears.items() if m is model.get_output_embeddings()), None)
+        output = model.get_output_embeddings()
+        head = next((name for name, module in linears.items() if module is output), None)
         left = [each for name in linears if f"{name}.weight" not in quantized for each in names(name)]
-        # Stacked experts are one parameter here, and a linear layer each in the file and in vLLM.
-        left += sorted(key.removesuffix(".weight") for key in tensors.keys() - state if _EXPERT.search(key))
         model.config.quantization_config = writer.config(left, head)
         if f"{head}.weight" in quantized:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return tensors
 
 
-def _original_names(model: Any, linears: dict[str, Any]) -> dict[str, str] | None:
-    """Each linear layer's name in checkpoints of this architecture, or None if that takes more than renaming."""
-    stand_ins = {f"{name}.weight": torch.empty(m.weight.shape, device="meta") for name, m in linears.items()}
-    key_of = {id(t): key for key, t in revert_weight_conversion(model, dict(stand_ins)).items()}
-    keys = [key_of.get(id(t), "") for t in stand_ins.values()]
-    if not all(key.endswith(".weight") for key in keys):
-        return None
-    return {name: key.removesuffix(".weight") for name, key in zip(linears, keys, strict=True)}
+def _original_keys(model: Any, state: dict[str, Tensor]) -> dict[str, str]:
+    """The key of each tensor in this architecture's checkpoints, or nothing if that takes more than renaming.
+
+    Packed tensors cannot be split or merged, and transformers cannot stack float experts again once they are
+    in a compressed-tensors file.
+    """
+    stand_ins = {key: torch.empty(t.shape, device="meta") for key, t in state.items()}
+    reverted = revert_weight_conversion(model, dict(stand_ins))
+    key_of = {id(t): key for key, t in reverted.items()}
+    keys = {key: key_of.get(id(t), "") for key, t in stand_ins.items()}
+    same_kind = all(new and new.endswith(".weight") == key.endswith(".weight") for key, new in keys.items())
+    return keys if same_kind else {}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qops.formats.fields import pack_fields, unpack_fields
 from qops.formats.groups import check_group_index, group_count, read_grouping, stored_grouping
-from qops.scheme import FLOAT_DTYPES, WEIGHT_TYPES, PlainWeight, Scheme, expect
+from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, WEIGHT_TYPES, PlainWeight, Scheme, expect
 
 ALL_CHANNELS = -1
 _SCALE_DTYPES = {"nvfp4": (torch.float8_e4m3fn,), "mxfp4": (torch.uint8,)}
@@ -130,6 +130,8 @@ def write_compressed(plain: PlainWeight) -> tuple[dict[str, Tensor], Encoding]:
     size, act_order = stored_grouping(plain)
     if kind.group_size:
         size, act_order = kind.group_size, plain.group_index is not None
+    elif plain.scales.shape[1] == 1 and size != k:
+        size = PER_CHANNEL
     tensors = _write_channel_scales(plain)
     if plain.offsets is not None:
         tensors["weight_offset"] = plain.offsets
@@ -166,8 +168,8 @@ def _write_channel_scales(plain: PlainWeight) -> dict[str, Tensor]:
         return {} if scales is None else {"weight_channel_scale": scales}
     if scales is None:
         return {"weight_global_scale": torch.ones(1)}
-    # The file's scale divides. 1 / (1 / x) is x whenever x is itself a reciprocal, but two neighbours may have
-    # the same reciprocal. Tools mostly write a 16-bit number, so that is tried first.
+    # The file's scale divides. 1 / (1 / x) is x whenever x is itself a reciprocal, but two neighbours may
+    # have the same one. Tools mostly write a 16-bit number, so that is tried first.
     nearest = 1 / scales[:1]
     for global_scale in (nearest.bfloat16().float(), nearest.half().float(), nearest):
         if (1 / global_scale == scales).all():

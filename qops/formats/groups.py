@@ -26,7 +26,9 @@ def read_grouping(
     groups = scales.shape[1]
     if g_idx is not None:
         check_group_index("g_idx", g_idx, k, groups)
-    if size is None:
+    if size is None and groups == 1:
+        size = PER_CHANNEL
+    elif size is None:
         size = _infer_size(k, groups) if g_idx is None else int(g_idx.bincount().max())
     elif size < 1 and size != PER_CHANNEL:
         raise ValueError(f"group_size must be positive or -1, got {size}")
@@ -35,7 +37,8 @@ def read_grouping(
             f"scales has {groups} groups, but {k} inputs with group_size {size} make {group_count(k, size)}"
         )
     if groups == 1:
-        return Scheme(weight_type, PER_CHANNEL), None
+        is_scheme = size >= MIN_GROUP_SIZE and size.bit_count() == 1
+        return Scheme(weight_type, size if is_scheme else PER_CHANNEL), None
 
     # The packer cuts a long group into several runs (96 into three of 32) and pads a short one (48 to 64).
     run = size & -size if size % MIN_GROUP_SIZE == 0 else max(MIN_GROUP_SIZE, 1 << size.bit_length())
@@ -48,8 +51,6 @@ def read_grouping(
 def stored_grouping(plain: PlainWeight) -> tuple[int | None, bool]:
     """The group size that a file gives for `plain` (None if none fits), and whether it needs a `g_idx`."""
     k, groups = plain.codes.shape[1], plain.scales.shape[1]
-    if groups == 1:
-        return PER_CHANNEL, False
     if plain.group_index is None:
         return plain.scheme.group_size, False
     index = plain.input_groups()
@@ -61,8 +62,6 @@ def stored_grouping(plain: PlainWeight) -> tuple[int | None, bool]:
 
 def _infer_size(k: int, groups: int) -> int:
     """Either the groups are all alike, or their size is a power of two and the last one is short."""
-    if groups == 1:
-        return PER_CHANNEL
     candidates = (k // max(groups, 1), *(1 << power for power in range(k.bit_length())))
     sizes = {s for s in candidates if s and group_count(k, s) == groups and (k % s == 0 or s & (s - 1) == 0)}
     if len(sizes) != 1:

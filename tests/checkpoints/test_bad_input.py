@@ -232,8 +232,16 @@ def test_quantized_experts(layer, tmp_path):
     assert_refused(tmp_path, r"experts\.0\.w1\.\w+ is quantized.*stacked experts")
 
 
+def test_an_activation_that_awq_scaled(checkpoint, tmp_path):
+    with checkpoint("awq") as files:
+        files.tensors["model.layers.0.mlp.act_fn.scales"] = torch.rand(192)
+    assert_refused(tmp_path, r"act_fn\.scales scales an activation")
+
+
 def test_a_missing_float_expert(tmp_path):
     tiny("mixtral", num_local_experts=3).save_pretrained(tmp_path)
     with Edit(tmp_path) as files:
         del files.tensors["model.layers.0.block_sparse_moe.experts.1.w2.weight"]
-    assert_refused(tmp_path, r"experts\.down_proj .* one is missing", qops.marlin_int4())
+    # Newer versions of transformers notice this before qops does.
+    with pytest.raises((ValueError, RuntimeError), match=r"experts\.down_proj .* one is missing|mismatched"):
+        qops.from_pretrained(tmp_path, qops.marlin_int4())

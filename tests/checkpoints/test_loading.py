@@ -106,6 +106,19 @@ def test_settings_and_weights_under_old_names(name, settings, layer, tmp_path):
     assert_round_trip(assert_loads(tmp_path, reference, weights), tmp_path)
 
 
+def test_old_names_in_the_hub_cache(tmp_path):
+    repository, commit, reference = tmp_path / "models--someone--old", "0" * 40, tiny()
+    folder = repository / "snapshots" / commit
+    weights = write(folder, reference, None, lambda name, n, k: writer.gptq(n, k))
+    (folder / "quantize_config.json").write_text(json.dumps(GPTQ))
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-64g.safetensors")
+    (repository / "refs").mkdir()
+    (repository / "refs/4bit").write_text(commit)
+    assert_loads(
+        "someone/old", reference, weights, cache_dir=tmp_path, revision="4bit", local_files_only=True
+    )
+
+
 def test_v2_named_only_beside_the_config(tmp_path):
     reference = tiny()
     weights = write(tmp_path, reference, GPTQ, lambda name, n, k: writer.gptq(n, k, v2=True))
@@ -199,9 +212,9 @@ def test_generate_and_pipeline(tmp_path, device):
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
     tokens = model.generate(INPUT_IDS[:1, :1].to(device), **options)[0].tolist()
-    (result,) = transformers.pipeline("text-generation", model, tokenizer=tokenizer)(
-        "w3", return_tensors=True, **options
-    )
+    placement = {"device": "cpu"} if device == "cpu" else {}
+    pipeline = transformers.pipeline("text-generation", model, tokenizer=tokenizer, **placement)
+    (result,) = pipeline("w3", return_tensors=True, **options)
     assert len(tokens) == 5 and result["generated_token_ids"] == tokens
 
 
@@ -276,6 +289,19 @@ def test_float_experts_are_reported_and_kept(model_type, options, tmp_path):
     with pytest.warns(UserWarning, match=r"2 weights stay in float, such as .*experts"):
         model = qops.from_pretrained(tmp_path, qops.marlin_int4())
     assert_identical(logits(assert_round_trip(model, tmp_path)), logits(reference))
+
+
+def test_float_layers_that_transformers_splits(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    reference = transformers.NomicBertModel(transformers.NomicBertConfig(vocab_size=96, **sizes))
+    reference.save_pretrained(tmp_path)
+    with Edit(tmp_path) as files:
+        assert any("Wqkv" in key for key in files.tensors)
+    qops.quantize_(reference, qops.marlin_int4())
+    model = qops.from_pretrained(tmp_path, qops.marlin_int4(), auto_class=transformers.AutoModel)
+    model.save_pretrained(tmp_path / "saved")
+    for loaded in (model, qops.from_pretrained(tmp_path / "saved", auto_class=transformers.AutoModel)):
+        assert_identical(quantized_weights(loaded), quantized_weights(reference))
 
 
 def test_a_float_checkpoint_without_a_config_stays_in_float(tmp_path):

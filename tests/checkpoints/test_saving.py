@@ -19,7 +19,7 @@ from tests.checkpoints.checks import (
     relative_error,
     settings_of,
 )
-from tests.checkpoints.writer import Q, tiny
+from tests.checkpoints.writer import Edit, Q, tiny
 from tests.weights import KINDS, random_plain
 
 CONFIGS = {
@@ -144,12 +144,17 @@ def test_a_model_is_freed_without_the_garbage_collector(tmp_path):
         gc.enable()
 
 
-def test_keys_keep_their_original_names(tmp_path):
-    model = quantized({"*": qops.marlin_int4(), "lm_head": None}, "mixtral", num_local_experts=2)
-    model.save_pretrained(tmp_path)
-    expert = "model.layers.0.block_sparse_moe.experts.1.w2"
-    assert f"{expert}.weight" in load_file(tmp_path / "model.safetensors")
-    assert expert in settings_of(tmp_path)["ignore"]
+@pytest.mark.parametrize("format", ["compressed-tensors", "gptq"])
+def test_keys_keep_the_names_that_they_came_with(format, tmp_path):
+    tiny().save_pretrained(tmp_path)
+    with Edit(tmp_path) as files:
+        files.tensors = {key.replace("mlp", "ffn"): t for key, t in files.tensors.items()}
+    config, renaming = {"up_proj": None, "*": qops.marlin_int4()}, {"key_mapping": {"ffn": "mlp"}}
+    model = qops.from_pretrained(tmp_path, config, **renaming)
+    model.save_pretrained(tmp_path / "saved", format=format)
+    layers = {key.rpartition(".")[0] for key in load_file(tmp_path / "saved/model.safetensors")}
+    assert layers == {key.rpartition(".")[0] for key in files.tensors}
+    assert_identical(logits(qops.from_pretrained(tmp_path / "saved", **renaming)), logits(model))
 
 
 def test_transformers_opens_it_without_qops(tmp_path):
