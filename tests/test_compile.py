@@ -103,6 +103,7 @@ def test_dequantize_compiles():
     assert torch.equal(compiled(w), w.dequantize())
 
 
+@pytest.mark.filterwarnings("error:MarlinQTensor")
 @pytest.mark.parametrize("reset", [False, True], ids=["guards", "caches on disk"])
 def test_code_compiled_for_one_scheme_never_serves_another(reset, device):
     x = tokens(5, device)

@@ -182,6 +182,11 @@ class MarlinQTensor(Tensor):
         weight_type, group_size, transposed, _ = context
         return assemble(parts, Scheme(weight_type, group_size), transposed)
 
+    def _stable_hash_for_caching(self) -> str:
+        """This tensor's share of the key under which compiled code is kept on disk."""
+        parts = [(t.dtype, t.device, t.shape, t.stride(), t.is_inference()) for t in parts_of(self).values()]
+        return repr((LAYOUT_VERSION, self.__tensor_flatten__(), self.requires_grad, parts))
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
