@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -166,8 +167,8 @@ def _needs_dense_weight(module: nn.Module) -> bool:
     has_own_forward = isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
     if not has_own_forward or any(module.children()):  # the copy would share its children
         return False
-    trial = copy.copy(module)
-    trial._parameters = {name: p if p is None else p.to("meta") for name, p in module._parameters.items()}  # type: ignore[misc]
+    trial: Any = copy.copy(module)
+    trial._parameters = {name: p if p is None else p.to("meta") for name, p in module._parameters.items()}
     trial._buffers = {name: b if b is None else b.to("meta") for name, b in module._buffers.items()}
     try:
         x = trial.weight.new_empty(2, trial.weight.shape[1])
