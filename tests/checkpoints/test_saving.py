@@ -164,6 +164,7 @@ def test_transformers_opens_it_without_qops(tmp_path):
     models = {name: quantized(config, "qwen2", bf16) for name, config in CONFIGS.items()}
     models |= {
         "float16, tied": quantized(qops.marlin_int4(), tie_word_embeddings=True),
+        "groups of 8": quantized(qops.marlin_int4(), inner=200),
         "float32": quantized(qops.marlin_int4(), dtype=torch.float32),
         "float experts": quantized(qops.marlin_int4(), "mixtral", bf16, num_local_experts=2),
     }
