@@ -40,13 +40,20 @@ def linear(
     x: Tensor, w: PackedWeight, bias: Tensor | None = None, token_scales: Tensor | None = None
 ) -> Tensor:
     """(x @ w.T) * token_scales + bias, for `x` [..., K] of any float dtype, which the result has too."""
-    if torch.compiler.is_compiling() or (
-        torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-    ):
+    if torch.compiler.is_compiling():
         return _linear_op(x, *w, bias, token_scales)
-    # The autograd kernel is Python, and would double the cost of a call that has nothing to record.
-    with torch._C._AutoDispatchBelowAutograd():
-        return _linear_op(x, *w, bias, token_scales)
+    try:
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            return _linear_op(x, *w, bias, token_scales)
+        # The autograd kernel is Python, and would double the cost of a call that has nothing to record.
+        with torch._C._AutoDispatchBelowAutograd():
+            return _linear_op(x, *w, bias, token_scales)
+    except (RuntimeError, ValueError) as error:
+        refusal = error
+    # The C++ kernel refuses tersely. Explaining only now keeps the checks off the path of a good call.
+    _operands(x, *w, bias, token_scales)
+    dispatch.choose(x.device)
+    raise refusal
 
 
 def dequantize(w: PackedWeight) -> Tensor:

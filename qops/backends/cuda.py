@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import itertools
+from collections.abc import Iterator
 from importlib import resources
 
 import torch
@@ -48,3 +51,53 @@ def force(backend: str | None) -> None:
         lib.qops_force_loop(
             _BEST_LOOP if backend is None else LOOPS.index(backend) if backend in LOOPS else _NO_LOOP
         )
+
+
+class _Tile(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int)
+        for name in ("tokens", "strips", "warps_n", "warps_k", "step", "batch", "resident")
+    )
+
+
+class _Tuning(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_int) for name in ("tile", "split", "stages", "prefetch", "flags"))
+
+
+@functools.cache
+def tile_names(loop: str | None = None) -> tuple[str, ...]:
+    """The tiles of a loop, as tokens x channels x inputs of a stage. By default, of this GPU's best loop."""
+    lib = library()
+    if isinstance(lib, str):
+        return ()
+    if loop is None:
+        runs = (
+            name for name in LOOPS if torch.cuda.is_available() and not obstacle(name, torch.device("cuda"))
+        )
+        return next(map(tile_names, runs), ())
+    lib.qops_tile.restype = ctypes.POINTER(_Tile)
+    found = itertools.takewhile(
+        bool, (lib.qops_tile(LOOPS.index(loop), ctypes.c_size_t(i)) for i in itertools.count())
+    )
+    return tuple(
+        f"{t.tokens}x{16 * t.strips * t.warps_n}x{t.step * t.warps_k}" for t in (p.contents for p in found)
+    )
+
+
+@contextlib.contextmanager
+def tuning(
+    tile: str | int = -1, split: int = -1, stages: int = -1, prefetch: int = -1, flags: int = 0
+) -> Iterator[None]:
+    """Overrides the cost model in this thread, for sweeps and tests. -1 leaves a choice to it.
+
+    A tile is one of `tile_names()`, or its position in the list of the loop that runs.
+    """
+    lib = library()
+    if isinstance(lib, str):
+        raise RuntimeError(lib)
+    index = tile_names().index(tile) if isinstance(tile, str) else tile
+    lib.qops_set_tuning(ctypes.byref(_Tuning(index, split, stages, prefetch, flags)))
+    try:
+        yield
+    finally:
+        lib.qops_set_tuning(ctypes.byref(_Tuning(-1, -1, -1, -1, 0)))

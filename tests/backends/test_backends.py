@@ -145,11 +145,13 @@ def test_nvfp4_does_not_overflow_before_its_global_scale(backend):
     torch.testing.assert_close(y, torch.full_like(y, 737.28))
 
 
-@pytest.mark.parametrize(("scale", "size"), [(2.0**20, 2.0**-12), (2.0**-24, 2.0**12)])
-def test_scales_beyond_the_range_of_fp16_activations(backend, scale, size):
-    plain = backend.weight("fp8_f32_g128", 80, 304)
-    x = backend.randn(5, 304, dtype=torch.float16) * size
-    backend.check(x, replace(plain, scales=plain.scales * scale))
+@pytest.mark.parametrize("factor", [2.0**-18, 2.0**15])
+def test_float32_scales_are_not_rounded_to_the_activations_type(backend, factor):
+    """The small ones are below all of fp16, and the large ones reach the top of it."""
+    plain = backend.weight("fp8_f32_g128", 64, 192)
+    plain = replace(plain, scales=plain.scales * factor)
+    y = linear(torch.eye(192, dtype=torch.float16, device=backend.device), pack(plain, torch.float16))
+    torch.testing.assert_close(y.T, plain.dequantize(torch.float16), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shape", [(0,), (2, 0), (), (2, 3)], ids=str)

@@ -1,0 +1,201 @@
+// Decoders: from one packed word to MMA operands. Both main loops use them, and know no weight type.
+//
+// A word holds codes of one channel. Field i of its low half and field i of its high half are neighbouring
+// inputs, so shifting and masking both halves at once gives operand register i. A decoder object stands for
+// one group of a lane's two channels:
+//
+//   Decoder(scales, zeros)   reads the group's entries from shared memory
+//   decode(word, i, row)     register i of a word of the lane's first or second channel
+//   kResultScale             a power of two that it leaves for the epilogue to apply
+//
+// Every step but the last is exact, so an operand is the dequantized weight, rounded once.
+#pragma once
+
+#include <tuple>
+
+#include "gemm.h"
+#include "pairs.cuh"
+
+namespace qops {
+
+// Where a lane's two channels lie in one table of a stage.
+struct Entries {
+  const char* table;
+  Element type;
+  int index;
+
+  template <class TwoElements>
+  QOPS_DEVICE TwoElements as() const {
+    return *reinterpret_cast<const TwoElements*>(table + index * (sizeof(TwoElements) / 2));
+  }
+
+  template <class T>
+  QOPS_DEVICE Pair<T> pair() const {
+    return as_pair<T>(as<uint32_t>());
+  }
+
+  // Of a table of any float type.
+  QOPS_DEVICE float2 floats() const {
+    if (type == Element::kFloat) return as<float2>();
+    return type == Element::kHalf ? widen(pair<half>()) : widen(pair<bfloat16>());
+  }
+};
+
+// code - zero, exactly.
+template <class T, int kBits>
+class Integers {
+ public:
+  Integers() = default;
+
+  // One permutation puts each zero point under the top byte of the bias. Without a table of them it takes
+  // the midpoint instead, and what was loaded goes unused; that is cheaper than a branch.
+  QOPS_DEVICE explicit Integers(Entries zeros) {
+    constexpr uint32_t kTopAndMidpoint = kIntegerBase<T> >> 24 | 1 << (kBits - 1) << 8;
+    const uint32_t selector = zeros.type == Element::kByte ? 0x4140 : 0x4545;
+    const uint32_t zero = ptx::permute_bytes(zeros.as<uint16_t>(), kTopAndMidpoint, selector);
+    zero_ = kBits <= kMantissaBits<T> ? as_pair<T>(zero) : biased_integers<T, kBits>(zero);
+  }
+
+  QOPS_DEVICE Pair<T> value(uint32_t word, int i, int row) const {
+    return __hsub2_rn(biased_integers<T, kBits>(word >> kBits * i), of_row(zero_, row));
+  }
+
+ private:
+  Pair<T> zero_;
+};
+
+template <class T>
+struct E4m3s {
+  E4m3s() = default;
+  QOPS_DEVICE explicit E4m3s(Entries) {}
+
+  // The deficit is made up here, not folded into the scale, where it could overflow.
+  QOPS_DEVICE Pair<T> value(uint32_t word, int i, int) const {
+    return times_power_of_two<T>(tiny_e4m3<T>(word, i, i + 2), kE4m3Deficit<T>);
+  }
+};
+
+// value * scale, for scales of type T. Folding a zero point into an fma here would round zero * scale, and
+// shift a whole group by up to half a quantization step.
+template <class T, class Codes>
+class ScaleDecoder {
+ public:
+  static constexpr float kResultScale = 1;
+  ScaleDecoder() = default;
+  QOPS_DEVICE ScaleDecoder(Entries scales, Entries zeros) : codes_(zeros), scale_(scales.pair<T>()) {}
+
+  QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
+    return __hmul2_rn(codes_.value(word, i, row), of_row(scale_, row));
+  }
+
+ private:
+  Codes codes_;
+  Pair<T> scale_;
+};
+
+// (code - midpoint) * scale + offset, for scales of type T. Offsets may be float32, and are then rounded.
+template <class T>
+class OffsetDecoder {
+ public:
+  static constexpr float kResultScale = 1;
+  OffsetDecoder() = default;
+  QOPS_DEVICE OffsetDecoder(Entries scales, Entries offsets)
+      : scale_(scales.pair<T>()),
+        offset_(offsets.type == Element::kFloat ? round_pair<T>(offsets.as<float2>()) : offsets.pair<T>()) {}
+
+  QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
+    const Pair<T> value =
+        __hsub2_rn(biased_integers<T, 4>(word >> 4 * i), as_pair<T>(kIntegerBase<T> | twice(8)));
+    return __hfma2(value, of_row(scale_, row), of_row(offset_, row));
+  }
+
+ private:
+  Pair<T> scale_, offset_;
+};
+
+// value * scale + offset in float32, for tables of any type. It takes twice the instructions, but no scale is
+// too small or too precise for it.
+template <class T, class Codes, bool kMayHaveOffsets>
+class WideDecoder {
+ public:
+  static constexpr float kResultScale = 1;
+  WideDecoder() = default;
+  QOPS_DEVICE WideDecoder(Entries scales, Entries zeros)
+      : codes_(zeros),
+        scale_(scales.floats()),
+        offset_(kMayHaveOffsets && size_of(zeros.type) > 1 ? zeros.floats() : float2{}) {}
+
+  QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
+    const float2 v = widen(codes_.value(word, i, row));
+    const float scale = of_row(scale_, row).x, offset = of_row(offset_, row).x;
+    return round_pair<T>({fmaf(v.x, scale, offset), fmaf(v.y, scale, offset)});
+  }
+
+ private:
+  Codes codes_;
+  float2 scale_, offset_;
+};
+
+// E4M3 scales are below 2^9, so they can take all of the codes' deficit but 2^7 or 2^8, and every product
+// is exact. The rest waits for the float32 sums, as the global scale does.
+template <class T>
+class Nvfp4Decoder {
+  static constexpr int kLeftOver = kIsHalf<T> ? 7 : 8;
+  static constexpr int kOwed = kE4m3Deficit<T> + kE2m1Deficit<T> - kLeftOver;
+  static constexpr int kAtOnce = kOwed < kExponentBias<T> ? kOwed : kExponentBias<T>;
+
+ public:
+  static constexpr float kResultScale = 1 << kLeftOver;
+  Nvfp4Decoder() = default;
+  QOPS_DEVICE Nvfp4Decoder(Entries scales, Entries) {
+    scale_ = times_power_of_two<T>(tiny_e4m3<T>(scales.as<uint16_t>(), 0, 1), kAtOnce);
+    if constexpr (kOwed > kAtOnce) scale_ = times_power_of_two<T>(scale_, kOwed - kAtOnce);
+  }
+
+  QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
+    return __hmul2_rn(tiny_e2m1<T>(word, i), of_row(scale_, row));
+  }
+
+ private:
+  Pair<T> scale_;
+};
+
+// An E8M0 scale is a bf16 exponent. It spans that whole range, so it can take none of the deficit.
+template <class T>
+class Mxfp4Decoder {
+ public:
+  static constexpr float kResultScale = 1;
+  Mxfp4Decoder() = default;
+  QOPS_DEVICE Mxfp4Decoder(Entries scales, Entries) {
+    const uint32_t exponents = ptx::permute_bytes(scales.as<uint16_t>(), 0, 0x4140);
+    const Pair<bfloat16> scale = as_pair<bfloat16>(exponents << kMantissaBits<bfloat16>);
+    if constexpr (kIsHalf<T>) {
+      scale_ = round_pair<T>(widen(scale));
+    } else {
+      scale_ = __hmax2(scale, as_pair<T>(twice(0x40)));  // byte 0 means 2^-127, a subnormal
+    }
+  }
+
+  QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
+    return __hmul2_rn(times_power_of_two<T>(tiny_e2m1<T>(word, i), kE2m1Deficit<T>), of_row(scale_, row));
+  }
+
+ private:
+  Pair<T> scale_;
+};
+
+// In the order of Format.
+template <class T, Format kFormat>
+using Decoder =
+    std::tuple_element_t<int(kFormat), std::tuple<ScaleDecoder<T, Integers<T, 4>>,       // kInt4
+                                                  ScaleDecoder<T, Integers<T, 4>>,       // kInt4Fine
+                                                  OffsetDecoder<T>,                      // kInt4Offset
+                                                  WideDecoder<T, Integers<T, 4>, true>,  // kInt4Wide
+                                                  ScaleDecoder<T, Integers<T, 8>>,       // kInt8
+                                                  WideDecoder<T, Integers<T, 8>, true>,  // kInt8Wide
+                                                  ScaleDecoder<T, E4m3s<T>>,             // kFp8
+                                                  WideDecoder<T, E4m3s<T>, false>,       // kFp8Wide
+                                                  Nvfp4Decoder<T>,                       // kNvfp4
+                                                  Mxfp4Decoder<T>>>;                     // kMxfp4
+
+}  // namespace qops

@@ -1,0 +1,27 @@
+// From a described call to queued kernels: which loop runs, and what must run before and after it.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <optional>
+
+#include "launch.h"
+
+namespace qops {
+
+// Overrides, for tests and benchmarks. `forced_loop` is a Loop, or -1 for the best that runs; anything else
+// leaves every call to Python.
+inline std::atomic<int> forced_loop = -1;
+inline thread_local Tuning tuning;
+
+// `device` must be PyTorch's current one.
+bool loop_runs(Loop loop, int device);
+std::optional<Loop> choose_loop(int device);
+
+// Returns device memory that stays valid for the work that the call queues.
+using Allocate = std::function<void*(int64_t bytes)>;
+
+// Takes `g` without its x, which it reads from `source`, in place if it can.
+void run_linear(Loop loop, Gemm g, Gather source, Queue queue, const Allocate& allocate);
+
+}  // namespace qops

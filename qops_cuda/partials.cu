@@ -1,0 +1,42 @@
+// The second pass of split k where there are no clusters: adds the partial sums in the order of k.
+#include "epilogue.cuh"
+#include "launch.cuh"
+
+namespace qops {
+namespace {
+
+constexpr int kThreads = 256;
+
+// A thread for each two channels; the grid is (pieces of n, m).
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    add_partials(const float* partials, int split, int m, int n, const Output out) {
+  const int channel = (blockIdx.x * kThreads + threadIdx.x) * 2, token = blockIdx.y;
+  ptx::wait_for_previous_kernel();
+  ptx::release_next_kernel();
+  if (channel >= n) return;
+
+  // All loads are in flight before the first is used.
+  float2 parts[kMaxSplit] = {};
+#pragma unroll
+  for (int rank = 0; rank < kMaxSplit; ++rank) {
+    const float* const row = partials + (int64_t{rank} * m + token) * n;
+    if (rank < split) parts[rank] = {row[channel], row[min(channel + 1, n - 1)]};
+  }
+  const ChannelPair<T> pair(out, n, channel, 1);
+  float2 total = {};
+#pragma unroll
+  for (const float2 part : parts) total = {total.x + part.x, total.y + part.y};
+  pair.template store<false>(out, m, n, token, total.x, total.y);
+}
+
+}  // namespace
+
+void sum_partials(const float* partials, int split, const Gemm& g, Queue queue) {
+  const Shape shape{dim3(ceil_div(g.n, 2 * kThreads), g.m), kThreads};
+  with_variant<1>(g.activation, 0, [&](auto t, auto) {
+    launch<add_partials<decltype(t)>>(shape, queue, partials, split, g.m, g.n, g.out);
+  });
+}
+
+}  // namespace qops
