@@ -1,7 +1,9 @@
 """Fast 4- and 8-bit linear layers for PyTorch. The names in `__all__` are the public API."""
 
 from qops import compat as compat
+from qops import lora_ops as lora_ops
 from qops import ops as ops  # registers torch.ops.qops
+from qops import ops_a8 as ops_a8
 from qops.api import quantize_
 from qops.checkpoints import from_pretrained
 from qops.dispatch import backend

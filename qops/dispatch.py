@@ -80,3 +80,30 @@ def _module(device: torch.device, forced: str | None) -> ModuleType:
 def python_backend(device: torch.device) -> ModuleType:
     """The module for a call that the CUDA library did not take. Warns once if that is a loss of speed."""
     return _module(device, _forced)
+
+
+@functools.cache
+def _a8_module(device: torch.device, forced: str | None) -> ModuleType:
+    if choose(device)[0] not in cuda.LOOPS:
+        return _module(device, forced)
+    # The CUDA library runs here, and has no kernel for this scheme: there is nothing for the user to mend.
+    return importlib.import_module(f"qops.backends.{'reference' if obstacle('triton', device) else 'triton'}")
+
+
+def a8_backend(device: torch.device) -> ModuleType:
+    """`python_backend` for 8-bit activations, of which the CUDA loops serve only the common schemes."""
+    return _a8_module(device, _forced)
+
+
+@functools.cache
+def _lora_module(device: torch.device, forced: str | None) -> ModuleType:
+    name, _ = choose(device)
+    if name not in cuda.LOOPS:
+        _module(device, forced)  # for its warning
+    portable = name in (*cuda.LOOPS, "triton") and importlib.util.find_spec("triton") is not None
+    return importlib.import_module(f"qops.backends.lora_{'triton' if portable else 'reference'}")
+
+
+def lora_backend(device: torch.device) -> ModuleType:
+    """The module for a LoRA call that the CUDA library did not take."""
+    return _lora_module(device, _forced)
