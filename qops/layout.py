@@ -11,6 +11,9 @@ and decodes them straight into its own fragment registers:
 
 A lane's two MMA rows are neighbouring channels. Its scales, its bias and its results are therefore
 neighbours in memory too, and none of them needs a permutation or a transpose.
+
+8-bit tensor cores want four consecutive inputs in a register. The weights stay as they are, and the order of
+8-bit activations makes up the difference: see `pack_tokens`.
 """
 
 from __future__ import annotations
@@ -29,7 +32,7 @@ from qops.scheme import (
     WEIGHT_TYPES,
     PlainWeight,
     Scheme,
-    check_zero_points,
+    check_tables,
     expect,
     weight_type_named,
 )
@@ -38,6 +41,7 @@ LAYOUT_VERSION = 1
 TILE_N = 64  # channels are padded to a multiple of this
 BLOCK_K = 64  # and inputs to a multiple of this
 CHUNK_WORDS = 512
+TOKEN_BLOCK_K = 128  # rows of 8-bit activations are padded to a multiple of this
 
 # (tile, strip, pair, row, chunk, span, register, t, half) to (tile, chunk, strip, pair, t, span, row, half, register)
 _TO_PACKED = (0, 4, 1, 2, 7, 5, 3, 8, 6)
@@ -90,7 +94,7 @@ class PackedWeight(NamedTuple):
         expect("offsets", self.offsets, table, FLOAT_DTYPES)
         expect("channel_scales", self.channel_scales, table[1:], (torch.float32,))
         expect("order", self.order, (self.columns,), (torch.int32,))
-        check_zero_points(self.weight_type, self.zeros, self.offsets)
+        check_tables(self.weight_type, self.scales, self.zeros, self.offsets, self.channel_scales)
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -111,6 +115,24 @@ def unpack_codes(words: Tensor, bits: int) -> Tensor:
         fields = torch.stack([fields & 15, fields >> 4], dim=-1)
     fields = fields.view(tiles, chunks, 4, 8, 4, 2, 2, 2, 16 // bits)
     return fields.permute(_TO_PLAIN).reshape(tiles * TILE_N, chunks * 256 // bits)
+
+
+def token_width(k: int) -> int:
+    """The length of a packed row of `k` 8-bit activations."""
+    return (k + TOKEN_BLOCK_K - 1) // TOKEN_BLOCK_K * TOKEN_BLOCK_K
+
+
+def pack_tokens(q: Tensor) -> Tensor:
+    """8-bit activations [..., K], padded with zeros, and each run of 32 as k = 0, 16, 1, 17, ..., 15, 31."""
+    width = token_width(q.shape[-1])
+    runs = F.pad(q.view(torch.int8), (0, width - q.shape[-1])).unflatten(-1, (width // 32, 2, 16))
+    return runs.transpose(-1, -2).flatten(-3).contiguous().view(q.dtype)
+
+
+def unpack_tokens(packed: Tensor, k: int) -> Tensor:
+    """The inverse of `pack_tokens`."""
+    runs = packed.unflatten(-1, (packed.shape[-1] // 32, 16, 2))
+    return runs.transpose(-1, -2).flatten(-3)[..., :k]
 
 
 def pack_table(table: Tensor | None) -> Tensor | None:

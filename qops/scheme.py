@@ -10,6 +10,9 @@ from torch import Tensor
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 PER_CHANNEL = -1
 MIN_GROUP_SIZE = 32
+ACTIVATION_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+# A product of two int8 values is at most 2**14, and an int32 holds this many of them.
+MAX_EXACT_INPUTS = 2**17 - 1
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -32,6 +35,7 @@ class WeightType:
 WEIGHT_TYPES = {
     "int4": WeightType(4, integer=True),
     "int8": WeightType(8, integer=True),
+    "qqq": WeightType(4, integer=True),  # a group's scale turns its codes into int8 values
     "fp8": WeightType(8),
     "nvfp4": WeightType(4, group_size=16, byte_scales=torch.float8_e4m3fn),
     "mxfp4": WeightType(4, group_size=32, byte_scales=torch.float8_e8m0fnu),
@@ -46,10 +50,11 @@ def weight_type_named(name: str) -> WeightType:
 
 @dataclass(frozen=True)
 class Scheme:
-    """A weight type, and how many inputs share a scale."""
+    """A weight type, how many inputs share a scale, and what each token is rounded to before the product."""
 
     weight_type: str
     group_size: int
+    activations: str | None = None  # a key of ACTIVATION_DTYPES, or None to take x as it is
 
     def __post_init__(self) -> None:
         size, fixed = self.group_size, self.type.group_size
@@ -58,6 +63,8 @@ class Scheme:
                 raise ValueError(f"{self.weight_type} needs groups of {fixed}, got {size}")
         elif size != PER_CHANNEL and (size < MIN_GROUP_SIZE or size & (size - 1)):
             raise ValueError(f"group size must be -1 or a power of two from {MIN_GROUP_SIZE} up, got {size}")
+        if self.activations is not None:
+            check_activations(self.weight_type, self.activations)
 
     @property
     def type(self) -> WeightType:
@@ -66,6 +73,31 @@ class Scheme:
     def groups(self, k: int) -> int:
         """How many groups `k` consecutive inputs make. The last may be short."""
         return 1 if self.group_size == PER_CHANNEL else -(-k // self.group_size)
+
+
+def check_activations(weight_type: str, activations: str) -> None:
+    if activations not in {"int4": ACTIVATION_DTYPES, "qqq": ("int8",)}.get(weight_type, ()):
+        raise ValueError(f"{weight_type} weights do not take {activations} activations")
+
+
+def check_exact_sum(weight_type: str, groups: int, k: int) -> None:
+    """Refuses a weight that would sum more int8 products than an int32 is sure to hold."""
+    if k > MAX_EXACT_INPUTS and (weight_type == "qqq" or groups == 1):
+        raise ValueError(f"an int32 sum over {k} inputs could overflow; the limit is {MAX_EXACT_INPUTS}")
+
+
+def saturate_(values: Tensor) -> Tensor:
+    """Rounds floats to the nearest int8 value, ties to even."""
+    return values.round_().clamp_(-128, 127)
+
+
+def round_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each row of `x` as int8 or e4m3 values, and the float32 scale that maps the largest to 127 or 448."""
+    limit = 448 if dtype.is_floating_point else 127
+    peaks = x.abs().amax(-1).float()
+    scales = peaks / torch.full_like(peaks, limit)  # by a number, CUDA would multiply by its reciprocal
+    q = (x.float() / torch.where(scales == 0, 1, scales)[..., None]).clamp_(-limit, limit)
+    return (q if dtype.is_floating_point else q.round_()).to(dtype), scales
 
 
 def code_values(weight_type: str, codes: Tensor) -> Tensor:
@@ -94,6 +126,7 @@ class PlainWeight:
         w[n, k] = ((value(codes[n, k]) - zeros[n, g]) * scales[n, g] + offsets[n, g]) * channel_scales[n]
 
     Only integer codes have `zeros` or `offsets`, and never both. Without `zeros` they subtract the midpoint.
+    "qqq" has neither, and saturates to an int8 value before it multiplies by `channel_scales`.
     """
 
     scheme: Scheme
@@ -117,7 +150,11 @@ class PlainWeight:
         expect("offsets", self.offsets, (n, g), FLOAT_DTYPES)
         expect("channel_scales", self.channel_scales, (n,), (torch.float32,))
         expect("group_index", self.group_index, (k,), (torch.int32, torch.int64))
-        check_zero_points(self.scheme.weight_type, self.zeros, self.offsets)
+        check_tables(self.scheme.weight_type, self.scales, self.zeros, self.offsets, self.channel_scales)
+        if self.scheme.activations and (self.zeros is not None or self.offsets is not None):
+            raise ValueError(f"{self.scheme.activations} activations need symmetric weights")
+        if self.scheme.activations == "int8":
+            check_exact_sum(self.scheme.weight_type, g, k)
 
     def input_groups(self) -> Tensor:
         """The group of each input, as int64 [K]."""
@@ -134,6 +171,8 @@ class PlainWeight:
         if self.scheme.type.integer:
             w -= self.scheme.type.midpoint if self.zeros is None else self.zeros[:, groups]
         w *= scale_values(name, self.scales)[:, groups]
+        if name == "qqq":
+            saturate_(w)
         if self.offsets is not None:
             w += self.offsets[:, groups]
         if self.channel_scales is not None:
@@ -168,8 +207,17 @@ def expect(name: str, t: Tensor | None, shape: tuple[int, ...], dtypes: tuple[to
         raise ValueError(f"{name} has shape {list(t.shape)}, expected {list(shape)}")
 
 
-def check_zero_points(weight_type: str, zeros: Tensor | None, offsets: Tensor | None) -> None:
+def check_tables(
+    weight_type: str,
+    scales: Tensor,
+    zeros: Tensor | None,
+    offsets: Tensor | None,
+    channel_scales: Tensor | None,
+) -> None:
+    """Refuses a set of tables that the weight type cannot have."""
+    if weight_type == "qqq" and (scales.dtype != torch.float16 or channel_scales is None):
+        raise ValueError("qqq weights need float16 group scales, and channel scales")
     if zeros is not None and offsets is not None:
         raise ValueError("a weight has integer zeros or float offsets, not both")
-    if (zeros is not None or offsets is not None) and not WEIGHT_TYPES[weight_type].integer:
+    if (zeros is not None or offsets is not None) and weight_type not in ("int4", "int8"):
         raise ValueError(f"{weight_type} weights have no zero points")

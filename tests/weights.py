@@ -27,12 +27,28 @@ KINDS = {
     "nvfp4": ("nvfp4", 16, ("channel_scales",)),
     "mxfp4": ("mxfp4", 32, ()),
 }
+# The weights that take 8-bit activations. name: (weight type, group size, features, activations)
+A8_KINDS = {
+    "qqq_g32": ("qqq", 32, ("channel_scales",), "int8"),
+    "qqq_g64": ("qqq", 64, ("channel_scales",), "int8"),
+    "qqq_g128": ("qqq", 128, ("channel_scales",), "int8"),
+    "qqq_g256": ("qqq", 256, ("channel_scales",), "int8"),
+    "qqq_channel": ("int4", -1, ("f32",), "int8"),
+    "a8_channel": ("int4", -1, (), "int8"),
+    "a8_g128": ("int4", 128, (), "int8"),
+    "a8_g256": ("int4", 256, ("channel_scales",), "int8"),
+    "a8_g32": ("int4", 32, (), "int8"),
+    "a8_fp8_channel": ("int4", -1, (), "fp8"),
+    "a8_fp8_g128": ("int4", 128, (), "fp8"),
+    "a8_fp8_f32_g256": ("int4", 256, ("f32",), "fp8"),
+    "a8_fp8_g64": ("int4", 64, (), "fp8"),
+}
 
 
 def random_plain(kind, n, k, dtype=torch.bfloat16, device="cpu"):
     """Every code, and a distinct scale (of either sign) and zero point for each group."""
-    weight_type, group_size, features = KINDS[kind]
-    scheme = Scheme(weight_type, group_size)
+    weight_type, group_size, features, *activations = (KINDS | A8_KINDS)[kind]
+    scheme = Scheme(weight_type, group_size, *activations)
     levels, table = 1 << scheme.type.bits, (n, scheme.groups(k))
 
     def integers(low, high, shape):
@@ -55,6 +71,9 @@ def random_plain(kind, n, k, dtype=torch.bfloat16, device="cpu"):
         scales = without_fp8_nan(integers(0, 256, table))
     elif weight_type == "mxfp4":
         scales = integers(117, 127, table)
+    elif weight_type == "qqq":  # from 16 up these saturate, and those on a grid of quarters give ties
+        scales = uniform(table) * 16
+        scales = torch.where(integers(0, 4, table) == 0, (scales * 4).round() / 4, scales).half()
 
     extra = {}
     if "zeros" in features:
@@ -62,7 +81,7 @@ def random_plain(kind, n, k, dtype=torch.bfloat16, device="cpu"):
     if "offsets" in features:
         extra["offsets"] = (uniform(table) * 0.1).to(dtype)
     if "channel_scales" in features:
-        extra["channel_scales"] = uniform((n,)) * (1e-3 if weight_type == "nvfp4" else 1)
+        extra["channel_scales"] = uniform((n,)) * (1e-3 if weight_type in ("nvfp4", "qqq") else 1)
     if "act_order" in features:
         extra["group_index"] = torch.randperm(k, device=device) // group_size
     if "ragged" in features:
@@ -77,6 +96,8 @@ def exact_terms(plain):
     if plain.scheme.type.integer:
         w = w - (plain.scheme.type.midpoint if plain.zeros is None else plain.zeros[:, groups])
     w = w * scale_values(name, plain.scales)[:, groups]
+    if name == "qqq":
+        w = w.round().clamp(-128, 127)
     offsets = 0 if plain.offsets is None else plain.offsets[:, groups].double()
     channel = 1 if plain.channel_scales is None else plain.channel_scales[:, None].double()
     return (w + offsets) * channel, (w.abs() + abs(offsets)) * abs(channel)
@@ -98,8 +119,42 @@ def assert_linear(y, x, plain, bias=None, token_scales=None, compute_dtype=None)
     norm = (x.double().square() @ size.square().T).sqrt() * abs(tokens)
     bound = (4 * u + 2**-23 * w.shape[1] ** 0.5) * norm + 2 * u * (ref.abs() + bias.abs())
     bound = bound + torch.finfo(x.dtype).smallest_normal * u * 2
+    assert_within(y, ref, bound, x.dtype)
 
-    assert (y.shape, y.dtype, y.device) == (ref.shape, x.dtype, x.device)
+
+def random_tokens(plain, m):
+    """[m, K] 8-bit activations for a weight of A8_KINDS, with every code, and their scales. Not yet packed."""
+    device = plain.codes.device
+    q = torch.randint(-128, 128, (m, plain.codes.shape[1]), device=device).to(torch.int8)
+    if plain.scheme.activations == "fp8":
+        q = torch.where(q & 127 == 127, q - 1, q).view(torch.float8_e4m3fn)
+    return q, (torch.rand(m, device=device) + 0.25) / 128
+
+
+def assert_linear_a8(y, q, token_scales, plain, dtype, bias=None):
+    """Holds y to the float64 product of unpacked 8-bit activations.
+
+    An integer sum is exact, which leaves four float32 roundings and the result's own. Sums of scaled groups
+    add a walk of float32 roundings. Hopper's fp8 tensor cores keep 13 bits below the largest term of each
+    sum and drop the rest, which is allowed for on a GPU.
+    """
+    w, size = exact_terms(plain)
+    tokens = token_scales.double()[..., None]
+    bias = torch.zeros((), device=q.device) if bias is None else bias.double()
+    product = q.double() @ w.T * tokens
+    ref, info = product + bias, torch.finfo(dtype)
+    bound = 2**-21 * (product.abs() + bias.abs()) + info.eps / 2 * (ref.abs() + info.smallest_normal)
+    norm = (q.double().square() @ size.square().T).sqrt() * tokens.abs()
+    bound += 2**-44 * norm  # the reference's own rounding
+    if q.dtype != torch.int8 or (plain.scheme.weight_type != "qqq" and plain.scales.shape[1] > 1):
+        bound += 2**-22 * w.shape[1] ** 0.5 * norm
+    if q.dtype != torch.int8 and q.is_cuda:
+        bound += 2**-8 * norm
+    assert_within(y, ref, bound, dtype)
+
+
+def assert_within(y, ref, bound, dtype):
+    assert (y.shape, y.dtype, y.device) == (ref.shape, dtype, ref.device)
     assert y.is_contiguous()
     wrong = ~((y.double() - ref).abs() <= bound)
     assert not wrong.any(), (

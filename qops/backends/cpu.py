@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qops.layout import BLOCK_K, PackedWeight
-from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, scale_values
+from qops.layout import BLOCK_K, PackedWeight, pack_tokens, unpack_tokens
+from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, round_tokens, saturate_, scale_values
 
 # Weights decoded at a time: few enough for a CPU's cache, and enough on a GPU to hide the launches.
 _CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 24
+_EXACT_COLUMNS = 1024  # float32 sums this many products of int8 values without rounding
 
 
 def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor | None) -> Tensor:
@@ -28,6 +29,33 @@ def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor
     if bias is not None:
         y += bias
     return y.to(x.dtype)
+
+
+def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    q, scales = round_tokens(x, dtype)
+    return pack_tokens(q), scales
+
+
+def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
+    inputs, n = unpack_tokens(x, w.columns).float(), w.extent.shape[0]
+    per_channel = w.weight_type == "int4" and len(w.scales) == 1
+    exact = x.dtype == torch.int8 and (per_channel or w.weight_type == "qqq")
+    inner = w._replace(scales=torch.ones_like(w.scales) if per_channel else w.scales, channel_scales=None)
+
+    sums = inputs.new_zeros(len(x), n, dtype=torch.int32 if exact else torch.float32)
+    for columns, block in _blocks(inner, min_columns=min(len(x), 512)):
+        for part, weights in zip(
+            inputs[:, columns].split(_EXACT_COLUMNS, 1), block.split(_EXACT_COLUMNS), strict=True
+        ):
+            sums += (part @ weights).to(sums.dtype)
+    y = sums.float().mul_(token_scales[:, None])
+    if per_channel:
+        y *= w.scales[0, :n]
+    if w.channel_scales is not None:
+        y *= w.channel_scales[:n]
+    if bias is not None:
+        y += bias
+    return y.to(w.extent.dtype)
 
 
 def dequantize(w: PackedWeight, dtype: torch.dtype) -> Tensor:
@@ -91,6 +119,8 @@ def _scale_(values: Tensor, w: PackedWeight, first_group: int) -> None:
     if kind.integer:
         values -= kind.midpoint if w.zeros is None else w.zeros[groups, None].float()
     values *= scale_values(w.weight_type, w.scales[groups, None])
+    if w.weight_type == "qqq":
+        saturate_(values)
     if w.offsets is not None:
         values += w.offsets[groups, None].float()
     if w.channel_scales is not None:

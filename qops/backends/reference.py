@@ -1,9 +1,12 @@
 """The definition of the ops in plain PyTorch, on any device: unpack, dequantize, multiply in float32."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from qops.layout import PackedWeight, unpack
+from qops.layout import PackedWeight, pack_tokens, unpack, unpack_tokens
+from qops.scheme import round_tokens
 
 
 def dequantize(w: PackedWeight, dtype: torch.dtype) -> Tensor:
@@ -17,3 +20,27 @@ def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor
     if bias is not None:
         y += bias
     return y.to(x.dtype)
+
+
+def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    q, scales = round_tokens(x, dtype)
+    return pack_tokens(q), scales
+
+
+def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
+    plain = unpack(w)
+    row_scales = ones = torch.ones(len(plain.codes), device=x.device)
+    if w.weight_type == "int4" and len(w.scales) == 1:
+        plain, row_scales = replace(plain, scales=ones[:, None]), plain.scales[:, 0]
+    inner = replace(plain, channel_scales=ones).dequantize()
+    # Float64 holds every int32, so integer sums are exact.
+    y = (
+        (unpack_tokens(x, w.columns).double() @ inner.double().t()).float()
+        * token_scales[:, None]
+        * row_scales
+    )
+    if plain.channel_scales is not None:
+        y *= plain.channel_scales
+    if bias is not None:
+        y += bias
+    return y.to(w.extent.dtype)
