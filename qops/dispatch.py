@@ -24,7 +24,8 @@ def backend(name: str) -> Iterator[None]:
     """Forces a back end in the whole process, for tests and benchmarks.
 
     `name` is "wgmma", "mma", "cuda" (the better of those two), "triton", "cpu" or "reference". A call that
-    the back end cannot serve raises. Compiled code follows the choice; a captured CUDA graph keeps its own.
+    the back end cannot serve raises, but Triton stands in for the W4A8 schemes that a CUDA loop lacks.
+    Compiled code follows the choice; a captured CUDA graph keeps its own.
     """
     global _forced
     if name != "cuda" and name not in BACKENDS:
@@ -107,3 +108,23 @@ def _lora_module(device: torch.device, forced: str | None) -> ModuleType:
 def lora_backend(device: torch.device) -> ModuleType:
     """The module for a LoRA call that the CUDA library did not take."""
     return _lora_module(device, _forced)
+
+
+@functools.cache
+def _fp8_runs(device: torch.device) -> bool:
+    if reason := obstacle("wgmma", device):
+        warnings.warn(
+            f"qops runs w4a8_fp8 weight-only on {device}, without fp8 activations: "
+            f"they take the wgmma kernel for Hopper ({reason})",
+            stacklevel=2,
+        )
+    return reason is None
+
+
+def fp8_runs(device: torch.device) -> bool:
+    """Whether activations are worth rounding to fp8 on `device`, whichever back end is forced. Warns once."""
+    return _fp8_runs(device)
+
+
+# This is all that `torch.compiler.assume_constant_result` does, but that would import the compiler.
+fp8_runs._dynamo_marked_constant = True  # type: ignore[attr-defined]

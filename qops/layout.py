@@ -43,7 +43,8 @@ BLOCK_K = 64  # and inputs to a multiple of this
 CHUNK_WORDS = 512
 TOKEN_BLOCK_K = 128  # rows of 8-bit activations are padded to a multiple of this
 
-# (tile, strip, pair, row, chunk, span, register, t, half) to (tile, chunk, strip, pair, t, span, row, half, register)
+# From (tile, strip, pair, row, chunk, span, register, t, half)
+# to (tile, chunk, strip, pair, t, span, row, half, register)
 _TO_PACKED = (0, 4, 1, 2, 7, 5, 3, 8, 6)
 _TO_PLAIN = tuple(_TO_PACKED.index(axis) for axis in range(len(_TO_PACKED)))
 
@@ -178,7 +179,7 @@ def unpack(packed: PackedWeight, scheme: Scheme | None = None) -> PlainWeight:
 
 
 def _sort_into_groups(plain: PlainWeight) -> tuple[PlainWeight, Tensor | None]:
-    """Finds the column order in which each group is one run of `group_size` columns, if that is not the model's.
+    """The column order in which each group is one run of `group_size` columns, if that is not the model's.
 
     Short groups are filled up with -1, and one that is too long is cut into several with the same scale,
     so that no kernel needs to know about act-order or ragged groups.

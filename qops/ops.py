@@ -68,6 +68,8 @@ def _operands(x: Tensor, *rest: Any) -> tuple[PackedWeight, Tensor | None, Tenso
     n, k, _ = w.extent.shape
     if x.dtype not in FLOAT_DTYPES:
         raise TypeError(f"x has dtype {x.dtype}, expected float16, bfloat16 or float32")
+    if w.weight_type == "qqq":
+        raise ValueError("qqq weights take int8 activations: call qops::linear_a8")
     if x.ndim == 0 or x.shape[-1] != k:
         raise ValueError(f"x has shape {list(x.shape)}, but the weight takes {k} inputs")
     expect("bias", bias, (n,), (x.dtype,))

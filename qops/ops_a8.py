@@ -10,10 +10,11 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from qops import dispatch
-from qops.layout import PackedWeight, token_width
+from qops import dispatch, inductor, ops
+from qops.layout import PackedWeight, pack_tokens, token_width, unpack_tokens
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, check_activations, check_exact_sum, expect
 
 _SCHEMAS = {
@@ -29,8 +30,86 @@ for _name, _schema in _SCHEMAS.items():
     _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     _private.define(f"{_name}_in_python{_schema}")
 
+_quantize_op = torch.ops.qops.quantize_tokens.default
+_linear_op = torch.ops.qops.linear_a8.default
 
-def _quantize_fake(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+
+def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Float `x` [..., K] as packed int8 or e4m3 values, and a float32 scale for each token."""
+    if torch.compiler.is_compiling():
+        return _quantize_op(x, dtype)
+    try:
+        return _quantize_op(x, dtype)
+    except (RuntimeError, ValueError) as error:
+        refusal = error
+    _empty_tokens(x, dtype)
+    raise refusal
+
+
+def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """x @ w.T + bias, with each token of a float `x` first rounded to the 8-bit `dtype`."""
+    if x.ndim == 0 or x.shape[-1] != w.extent.shape[1]:  # padding would hide it from the op
+        raise ValueError(f"x has shape {list(x.shape)}, but the weight takes {w.extent.shape[1]} inputs")
+    if w.order is not None:
+        x, w = _in_packed_order(x, w)
+    if x.requires_grad and torch.is_grad_enabled():
+        return _StraightThrough.apply(x, bias, dtype, *w)
+    return _multiply(*quantize_tokens(x, dtype), w, bias)
+
+
+def linear_quantized(q: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """(q @ w.T) * token_scales + bias in `w.extent`'s dtype, for packed 8-bit `q` and any kind of weight."""
+    k = w.extent.shape[1]
+    if w.weight_type not in ("int4", "qqq") or w.zeros is not None or w.offsets is not None:
+        # Any float dtype holds int8 and e4m3 values exactly.
+        return ops.linear(unpack_tokens(q, k).to(w.extent.dtype), w, bias, token_scales)
+    if w.order is not None:
+        gathered, w = _in_packed_order(unpack_tokens(q.view(torch.int8), k), w)
+        q = pack_tokens(gathered).view(q.dtype)
+    return _multiply(q, token_scales, w, bias)
+
+
+def _in_packed_order(x: Tensor, w: PackedWeight) -> tuple[Tensor, PackedWeight]:
+    """The same product, with a weight that has no `order`. There, -1 picks the added zero."""
+    extent = w.extent.new_empty(w.extent.shape[0], w.columns, 0)
+    return F.pad(x, (0, 1))[..., w.order], w._replace(extent=extent, order=None)
+
+
+def _multiply(q: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
+    """`linear_a8`, with the shortcuts and the late checks of `ops.linear`."""
+    arguments = q, token_scales, w.extent, w.codes, w.scales, w.channel_scales, w.weight_type, bias
+    if torch.compiler.is_compiling():
+        return _linear_op(*arguments)
+    try:
+        if bias is not None and bias.requires_grad and torch.is_grad_enabled():
+            return _linear_op(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return _linear_op(*arguments)
+    except (RuntimeError, ValueError) as error:
+        refusal = error
+    _operands(*arguments)
+    dispatch.choose(q.device)
+    raise refusal
+
+
+class _StraightThrough(torch.autograd.Function):
+    """`linear`, with the gradients that it would have if x were not rounded. No gradient passes an int8."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, dtype: torch.dtype, *weight: Any) -> Tensor:
+        *tensors, ctx.weight_type = weight
+        ctx.save_for_backward(*tensors)
+        return _multiply(*quantize_tokens(x, dtype), PackedWeight(*weight), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> tuple:
+        w = PackedWeight._make([*ctx.saved_tensors, ctx.weight_type])
+        grad_bias = grad_y.sum_to_size(grad_y.shape[-1]) if ctx.needs_input_grad[1] else None
+        return grad_y @ ops.dequantize(w), grad_bias, None, *(None for _ in w)
+
+
+def _empty_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Checks the arguments of `quantize_tokens`, and allocates its results."""
     if x.dtype not in FLOAT_DTYPES:
         raise TypeError(f"x has dtype {x.dtype}, expected float16, bfloat16 or float32")
     if dtype not in _ACTIVATIONS:
@@ -41,11 +120,17 @@ def _quantize_fake(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return x.new_empty(*tokens, token_width(k), dtype=dtype), x.new_empty(tokens, dtype=torch.float32)
 
 
+def _quantize_fake(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    inductor.share_quantized_tokens()  # every compilation comes through here first
+    return _empty_tokens(x, dtype)
+
+
 def _quantize_in_python(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    q, scales = _quantize_fake(x, dtype)
+    q, scales = _empty_tokens(x, dtype)
     if x.numel() == 0:
         return q, scales.zero_()
-    flat_q, flat_scales = dispatch.a8_backend(x.device).quantize_tokens(x.reshape(-1, x.shape[-1]), dtype)
+    rows = x.detach().reshape(-1, x.shape[-1])
+    flat_q, flat_scales = dispatch.a8_backend(x.device).quantize_tokens(rows, dtype)
     return flat_q.view(q.shape).detach(), flat_scales.view(scales.shape).detach()
 
 
@@ -98,6 +183,12 @@ def _linear_fake(x: Tensor, *rest: Any) -> Tensor:
     return extent.new_empty(*x.shape[:-1], extent.shape[0])
 
 
+def _linear_backward(ctx: Any, grad_y: Tensor) -> tuple:
+    """Only the bias has a gradient."""
+    *others, bias = ctx.needs_input_grad
+    return *(None for _ in others), grad_y.sum_to_size(grad_y.shape[-1]) if bias else None
+
+
 for _name, _real, _fake in (
     ("quantize_tokens", _quantize_in_python, _quantize_fake),
     ("linear_a8", _linear_in_python, _linear_fake),
@@ -105,3 +196,5 @@ for _name, _real, _fake in (
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     _private.impl(f"{_name}_in_python", _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qops::{_name}", _fake, lib=_library)
+_library.impl("quantize_tokens", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_autograd("qops::linear_a8", _linear_backward, lib=_library)

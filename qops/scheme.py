@@ -75,14 +75,19 @@ class Scheme:
         return 1 if self.group_size == PER_CHANNEL else -(-k // self.group_size)
 
 
+def sums_exactly(weight_type: str, groups: int) -> bool:
+    """Whether a channel's product with int8 activations is a single int32 sum."""
+    return weight_type == "qqq" or groups == 1
+
+
 def check_activations(weight_type: str, activations: str) -> None:
-    if activations not in {"int4": ACTIVATION_DTYPES, "qqq": ("int8",)}.get(weight_type, ()):
+    if (weight_type, activations) not in (("int4", "int8"), ("int4", "fp8"), ("qqq", "int8")):
         raise ValueError(f"{weight_type} weights do not take {activations} activations")
 
 
 def check_exact_sum(weight_type: str, groups: int, k: int) -> None:
     """Refuses a weight that would sum more int8 products than an int32 is sure to hold."""
-    if k > MAX_EXACT_INPUTS and (weight_type == "qqq" or groups == 1):
+    if k > MAX_EXACT_INPUTS and sums_exactly(weight_type, groups):
         raise ValueError(f"an int32 sum over {k} inputs could overflow; the limit is {MAX_EXACT_INPUTS}")
 
 
@@ -139,9 +144,8 @@ class PlainWeight:
 
     def __post_init__(self) -> None:
         if self.codes.ndim != 2 or self.scales.ndim != 2:
-            raise ValueError(
-                f"codes and scales must be matrices, got {list(self.codes.shape)} and {list(self.scales.shape)}"
-            )
+            shapes = f"{list(self.codes.shape)} and {list(self.scales.shape)}"
+            raise ValueError(f"codes and scales must be matrices, got {shapes}")
         kind, (n, k) = self.scheme.type, self.codes.shape
         g = self.scheme.groups(k) if self.group_index is None else self.scales.shape[1]
         expect("codes", self.codes, (n, k), (torch.uint8,))

@@ -1,4 +1,5 @@
 """Back ends. Each is a module with `linear(x, w, bias, token_scales)` for a checked, non-empty [M, K] `x`.
 
+Each has `quantize_tokens(x, dtype)` and `linear_a8(x, token_scales, w, bias)` too, for 8-bit activations.
 They know nothing of each other; `qops.dispatch` chooses among them.
 """

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qops.layout import BLOCK_K, PackedWeight, pack_tokens, unpack_tokens
-from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, round_tokens, saturate_, scale_values
+from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, round_tokens, saturate_, scale_values, sums_exactly
 
 # Weights decoded at a time: few enough for a CPU's cache, and enough on a GPU to hide the launches.
 _CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 24
@@ -39,14 +39,13 @@ def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
     inputs, n = unpack_tokens(x, w.columns).float(), w.extent.shape[0]
     per_channel = w.weight_type == "int4" and len(w.scales) == 1
-    exact = x.dtype == torch.int8 and (per_channel or w.weight_type == "qqq")
+    exact = x.dtype == torch.int8 and sums_exactly(w.weight_type, len(w.scales))
     inner = w._replace(scales=torch.ones_like(w.scales) if per_channel else w.scales, channel_scales=None)
 
     sums = inputs.new_zeros(len(x), n, dtype=torch.int32 if exact else torch.float32)
     for columns, block in _blocks(inner, min_columns=min(len(x), 512)):
-        for part, weights in zip(
-            inputs[:, columns].split(_EXACT_COLUMNS, 1), block.split(_EXACT_COLUMNS), strict=True
-        ):
+        parts = inputs[:, columns].split(_EXACT_COLUMNS, dim=1)
+        for part, weights in zip(parts, block.split(_EXACT_COLUMNS), strict=True):
             sums += (part @ weights).to(sums.dtype)
     y = sums.float().mul_(token_scales[:, None])
     if per_channel:

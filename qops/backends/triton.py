@@ -1,7 +1,8 @@
-"""A Triton kernel on the packed layout, for a GPU that the CUDA library does not serve.
+"""Triton kernels on the packed layout, for a GPU that the CUDA library does not serve.
 
 Tensor cores multiply x by the codes' own values, which every dtype holds exactly. Scales and offsets then act
 on the float32 sums, so that none of them is rounded, whatever its size. Float32 x is multiplied as tf32.
+The schemes that are one int32 sum have a kernel of their own, on int8 tensor cores.
 """
 
 # Triton takes an annotation on a kernel's parameter as an instruction, so only constants have one.
@@ -14,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qops.layout import BLOCK_K, TILE_N, PackedWeight
-from qops.scheme import PER_CHANNEL, WEIGHT_TYPES
+from qops.layout import BLOCK_K, TILE_N, PackedWeight, pack_tokens, token_width, unpack_tokens
+from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, round_tokens, sums_exactly
 
 # K is split until there are about this many programs, a few for each SM of a large GPU.
 _TARGET_PROGRAMS = 512
@@ -156,3 +157,113 @@ def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor
             BLOCK_M=block_m,
         )
     return y[0] if splits == 1 else y.sum(0).to(x.dtype)
+
+
+@triton.jit
+def _to_int8(values, LOW: tl.constexpr):
+    """Saturates, and rounds ties to even: adding 1.5 * 2**23 leaves the integer in a float32's low bits."""
+    shifted = tl.minimum(tl.maximum(values, LOW), 127.0) + 12582912.0
+    return shifted.to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def _quantize_int8(q_ptr, scales_ptr, x_ptr, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """One token, from K floats to WIDTH packed int8 values."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    x_ptr += token * K
+    # Magnitudes order as their bits do, and there a NaN comes out on top instead of being passed over.
+    peaks = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, K, BLOCK):
+        x = tl.load(x_ptr + start + columns, start + columns < K, other=0.0).to(tl.float32)
+        peaks = tl.maximum(peaks, x.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    scale = tl.div_rn(tl.max(peaks).to(tl.float32, bitcast=True), 127.0)
+    tl.store(scales_ptr + token, scale)
+
+    divisor = tl.where(scale == 0, 1.0, scale)
+    for start in range(0, WIDTH, BLOCK):
+        x = tl.load(x_ptr + start + columns, start + columns < K, other=0.0).to(tl.float32)
+        q = _to_int8(tl.div_rn(x, divisor), -127.0)
+        packed = q.reshape(BLOCK // 32, 2, 16).permute(0, 2, 1).reshape(BLOCK)
+        tl.store(q_ptr + token * WIDTH + start + columns, packed, start + columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["m"])
+def _gemm_int8(
+    y_ptr,
+    x_ptr,
+    token_scales_ptr,
+    codes_ptr,
+    scales_ptr,
+    channel_scales_ptr,
+    bias_ptr,
+    m,
+    n,
+    K: tl.constexpr,
+    QQQ_GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+):
+    """64 channels by BLOCK_M tokens, summed in int32. A QQQ_GROUP of 0 means per-channel int4."""
+    BLOCKS: tl.constexpr = (K + 63) // 64
+    WIDTH: tl.constexpr = (K + 127) // 128 * 128
+    tiles = tl.cdiv(n, 64)
+    tile = tl.program_id(0) % tiles
+    tokens = (tl.program_id(0) // tiles).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    channels = tile * 64 + tl.arange(0, 64)
+    columns = tl.arange(0, 64)
+    codes_ptr += tile.to(tl.int64) * BLOCKS * 512
+
+    sums = tl.zeros((64, BLOCK_M), tl.int32)
+    for block in range(BLOCKS):
+        x_ptrs = x_ptr + tokens[None, :] * WIDTH + (block * 64 + columns)[:, None]
+        x = tl.load(x_ptrs, (tokens < m)[None, :], other=0)
+        values = (_load_codes(codes_ptr + block * 512, 4) - 8).reshape(64, 2, 32)
+        if QQQ_GROUP > 0:
+            groups = tl.minimum(block * 64 + 32 * tl.arange(0, 2), K - 1) // QQQ_GROUP
+            scales = tl.load(scales_ptr + groups[None, :] * (tiles * 64) + channels[:, None])
+            values = _to_int8(values.to(tl.float32) * scales.to(tl.float32)[:, :, None], -128.0)
+        in_x_order = values.to(tl.int8).reshape(64, 2, 2, 16).permute(0, 1, 3, 2).reshape(64, 64)
+        sums = tl.dot(in_x_order, x, sums, out_dtype=tl.int32)
+
+    total = sums.to(tl.float32) * tl.load(token_scales_ptr + tokens, tokens < m)[None, :]
+    if QQQ_GROUP == 0:
+        total *= tl.load(scales_ptr + channels).to(tl.float32)[:, None]
+    if channel_scales_ptr is not None:
+        total *= tl.load(channel_scales_ptr + channels)[:, None]
+    if bias_ptr is not None:
+        total += tl.load(bias_ptr + channels, channels < n).to(tl.float32)[:, None]
+    y_mask = (tokens < m)[None, :] & (channels < n)[:, None]
+    tl.store(y_ptr + tokens[None, :] * n + channels[:, None], total, y_mask)
+
+
+def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    if dtype != torch.int8:  # Triton has no e4m3 before sm_89
+        q, scales = round_tokens(x, dtype)
+        return pack_tokens(q), scales
+    (m, k), width = x.shape, token_width(x.shape[1])
+    q, scales = x.new_empty(m, width, dtype=dtype), x.new_empty(m, dtype=torch.float32)
+    with torch.cuda.device_of(x):
+        _quantize_int8[m,](q, scales, x.contiguous(), K=k, WIDTH=width, BLOCK=1024)
+    return q, scales
+
+
+def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
+    m, (n, k, _), dtype = len(x), w.extent.shape, w.extent.dtype
+    if x.dtype != torch.int8 or not sums_exactly(w.weight_type, len(w.scales)):
+        return linear(unpack_tokens(x, k).to(dtype), w, bias, token_scales)  # any float dtype holds x exactly
+
+    block_m = 16 if m <= 32 else 64 if m <= 256 else 128
+    group_size = k if w.group_size == PER_CHANNEL else w.group_size
+    y = x.new_empty(m, n, dtype=torch.float32 if x.is_cpu else dtype)  # the interpreter truncates to bf16
+    operands = x, token_scales, w.codes, w.scales, w.channel_scales, bias
+    with torch.cuda.device_of(x):
+        _gemm_int8[triton.cdiv(m, block_m) * triton.cdiv(n, TILE_N),](
+            y,
+            *(None if t is None else t.contiguous() for t in operands),
+            m,
+            n,
+            K=k,
+            QQQ_GROUP=group_size if w.weight_type == "qqq" else 0,
+            BLOCK_M=block_m,
+            enable_fp_fusion=False,
+        )
+    return y.to(dtype)

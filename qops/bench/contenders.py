@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qops import dispatch
 from qops.quantize.configs import Config, marlin_int4
-from qops.scheme import PlainWeight
+from qops.scheme import ACTIVATION_DTYPES, PlainWeight, round_tokens
 from qops.tensor import MarlinQTensor, to_plain
 
 
@@ -31,11 +31,19 @@ class Layer:
 
 
 class Kernel(NamedTuple):
-    """A layer as one contender runs it: `call(x, *operands)` should give `x @ reference.T`."""
+    """A layer as one contender runs it: `call(x, *operands)` should give `rounded(x) @ reference.T`."""
 
     call: Callable[..., Tensor]
     operands: tuple[Tensor, ...]  # all that a call streams from memory
     reference: Tensor  # float32
+    activations: str | None = None  # what the call rounds each token of x to, within its time
+
+    def rounded(self, x: Tensor) -> Tensor:
+        """x as the product sees it."""
+        if self.activations is None:
+            return x
+        q, scales = round_tokens(x, ACTIVATION_DTYPES[self.activations])
+        return q.float() * scales[:, None]
 
     @property
     def nbytes(self) -> int:
@@ -52,4 +60,5 @@ def dense(layer: Layer) -> Kernel:
 def quantized(layer: Layer, config: Config) -> Kernel:
     """qops, called as a model calls it."""
     w = MarlinQTensor.from_float(layer.weight, config)
-    return Kernel(F.linear, (w,), to_plain(w).dequantize(torch.float32))
+    weight_only = w.scheme.activations == "fp8" and not dispatch.fp8_runs(w.device)
+    return Kernel(F.linear, (w,), to_plain(w).dequantize(), None if weight_only else w.scheme.activations)

@@ -65,7 +65,7 @@ def machete(layer: Layer) -> Kernel:
     return Kernel(call, (packed, _scales(layer).t().contiguous()), layer.int4.dequantize())
 
 
-def humming(layer: Layer, pdl: bool = False) -> Kernel:
+def humming(layer: Layer, pdl: bool = False, activations: str | None = None) -> Kernel:
     """Humming with its own tile choices. `pdl` adds dependent launch, which it leaves off on an H100."""
     from humming.forward import humming_forward
     from humming.layer import HummingLayer
@@ -73,7 +73,14 @@ def humming(layer: Layer, pdl: bool = False) -> Kernel:
 
     (n, k), group_size = layer.weight.shape, layer.int4.scheme.group_size
     weight_config = {"dtype": "int4", "group_size": 0 if group_size == PER_CHANNEL else group_size}
-    module = HummingLayer(shape_n=n, shape_k=k, weight_config=weight_config, torch_dtype=layer.weight.dtype)
+    input_config = activations and {"dtype": {"int8": "int8", "fp8": "float8e4m3"}[activations]}
+    module = HummingLayer(
+        shape_n=n,
+        shape_k=k,
+        weight_config=weight_config,
+        input_config=input_config,
+        torch_dtype=layer.weight.dtype,
+    )
     module.cuda()
     module.load_from_tensors(
         {"weight": pack_fields(layer.int4.codes, 4, axis=1), "weight_scale": _scales(layer)}
@@ -93,7 +100,7 @@ def humming(layer: Layer, pdl: bool = False) -> Kernel:
     def call(x: Tensor, w: Tensor, s: Tensor) -> Tensor:
         return humming_forward(config, x, w, s, **options)
 
-    return Kernel(call, (module.weight.data, module.weight_scale.data), layer.int4.dequantize())
+    return Kernel(call, (module.weight.data, module.weight_scale.data), layer.int4.dequantize(), activations)
 
 
 PEERS: dict[str, Contender] = {
@@ -102,6 +109,12 @@ PEERS: dict[str, Contender] = {
     "machete": machete,
     "humming": humming,
     "humming-pdl": functools.partial(humming, pdl=True),
+}
+# These run only when they are asked for.
+A8_PEERS: dict[str, Contender] = {
+    f"humming-{activations}{'-pdl' * pdl}": functools.partial(humming, pdl=pdl, activations=activations)
+    for activations in ("int8", "fp8")
+    for pdl in (False, True)
 }
 PACKAGES = ("vllm", "humming-kernels")
 

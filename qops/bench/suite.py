@@ -100,7 +100,7 @@ def _rows(name: str, kernel: Kernel, inputs: Sequence[Tensor]) -> Iterator[Row]:
         calls = [functools.partial(kernel.call, x, *operands) for operands in copies]
         us, y = timing.measure(calls, device)
         host_us = timing.host_us(calls[0]) if device.type == "cuda" and x is inputs[0] else None
-        yield Row(name, k, n, len(x), us, host_us, worst_error(y, x, kernel.reference))
+        yield Row(name, k, n, len(x), us, host_us, worst_error(y, kernel.rounded(x), kernel.reference))
 
 
 def _excuse(error: Exception, shape: Shape) -> str:

@@ -25,7 +25,7 @@ def from_pretrained(
     weights_file: str | None = None,
     **kwargs: Any,
 ) -> Any:
-    """A transformers model from a GPTQ, AWQ, compressed-tensors or Marlin checkpoint: a folder or a hub id.
+    """A transformers model from a GPTQ, AWQ, compressed-tensors, Marlin or QQQ folder or hub id.
 
     A float checkpoint is quantized as it loads, by `config` and `filter_fn` as in `quantize_`. `auto_class`
     takes the place of `AutoModelForCausalLM`. `weights_file` picks one of several safetensors files. All

@@ -29,6 +29,7 @@ TENSORS = (
 _FORMAT_OF = {
     "int4": "pack-quantized",
     "int8": "pack-quantized",
+    "qqq": "pack-quantized",
     "fp8": "float-quantized",
     "nvfp4": "nvfp4-pack-quantized",
     "mxfp4": "mxfp4-pack-quantized",
@@ -38,7 +39,10 @@ _FORMATS = {*_FORMAT_OF.values(), "int-quantized", "naive-quantized", "mixed-pre
 # compressed-tensors refuses an unknown key among a group's `weights`. So a weight that it would misread
 # carries this one, with a version.
 _EXTENSION, _EXTENSION_VERSION = "qops_extension", 1
+_WEIGHT_TYPE = "qops_weight_type"  # for "qqq", which the format has no words for
 _TRUE_GROUP_SIZE = "qops_group_size"  # among `observer_kwargs`, which it passes over
+# The activations that qops rounds itself.
+_PER_TOKEN = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
 
 
 class CompressedTensors:
@@ -48,13 +52,15 @@ class CompressedTensors:
         self.targets: dict[str, tuple[Encoding, str]] = {}
         activations = set()
         for group in (config.get("config_groups") or {}).values():
-            for side in ("input_activations", "output_activations"):
-                if args := group.get(side):
-                    kind = "FP" if _word(args, "type", "int") == "float" else "int"
-                    activations.add(f"{kind}{args.get('num_bits') or 8}")
+            inputs = group.get("input_activations")
             if group.get("weights"):
-                encoding = _parse_weights(group["weights"])
-                self.targets |= dict.fromkeys(group["targets"], (encoding, _format(group, config, encoding)))
+                encoding = _with_activations(_parse_weights(group["weights"]), inputs)
+                stored_as = _format(group, config)
+                self.targets |= dict.fromkeys(group["targets"], (encoding, stored_as))
+                inputs = None if encoding.activations else inputs
+            for args in filter(None, (inputs, group.get("output_activations"))):
+                kind = "FP" if _word(args, "type", "int") == "float" else "int"
+                activations.add(f"{kind}{args.get('num_bits') or 8}")
         # Several patterns may match a layer. compressed-tensors takes the first in sorted order.
         self.patterns = {t: re.compile(t[3:]) for t in sorted(self.targets) if t.startswith("re:")}
         self.ignored_patterns = [re.compile(t[3:]) for t in self.ignore if t.startswith("re:")]
@@ -87,6 +93,8 @@ class CompressedTensors:
             required.append("weight_g_idx")
         if name == "nvfp4" and "weight_channel_scale" not in present:
             required.append("weight_global_scale")
+        if name == "qqq":
+            required.append("weight_channel_scale")
         return LayerFormat(tuple(required), lambda tensors, n, k: read_compressed(tensors, encoding, n, k))
 
 
@@ -105,14 +113,30 @@ def _refuse_extras(config: Mapping[str, Any]) -> None:
         raise ValueError("a quantized KV cache is not supported, and kv_cache_scheme asks for one")
 
 
-def _format(group: Mapping[str, Any], config: Mapping[str, Any], encoding: Encoding) -> str:
+def _format(group: Mapping[str, Any], config: Mapping[str, Any]) -> str:
     stored_as = _word(group, "format", _word(config, "format", "mixed-precision"))
     if stored_as not in _FORMATS:
         raise ValueError(f"the format {stored_as!r} is not supported: expected one of {sorted(_FORMATS)}")
-    inputs = group.get("input_activations")
-    if encoding.weight_type == "int4" and inputs and _word(inputs, "type", "int") == "int":
-        raise ValueError("W4A8 (4-bit weights with int8 activations) is not supported yet")
     return stored_as
+
+
+def _with_activations(encoding: Encoding, args: Mapping[str, Any] | None) -> Encoding:
+    """Adds the activations of W4A8. Any others are left out, which makes the layer weight-only."""
+    if encoding.weight_type == "qqq":
+        return replace(encoding, activations="int8")
+    if not args or encoding.weight_type != "int4":
+        return encoding
+    given = {key: value for key, value in args.items() if value is not None}
+    given = _PER_TOKEN | {"dynamic": False} | given
+    faults = [f"activations have {key}: {given[key]}" for key in _PER_TOKEN if given[key] != _PER_TOKEN[key]]
+    faults += ["weights have zero points"] * (not encoding.symmetric)
+    integer = _word(args, "type", "int") == "int"
+    if faults and integer:
+        raise ValueError(
+            "W4A8 takes symmetric weights, and symmetric 8-bit activations with a dynamic scale for each "
+            f"token, but these {' and '.join(faults)}"
+        )
+    return encoding if faults else replace(encoding, activations="int8" if integer else "fp8")
 
 
 def _parse_weights(args: Mapping[str, Any]) -> Encoding:
@@ -137,6 +161,8 @@ def _parse_weights(args: Mapping[str, Any]) -> Encoding:
     if name is None:
         shape = f"{'' if symmetric else 'asymmetric '}{bits}-bit {kind!r} weights with group size {size}"
         raise ValueError(f"{shape} are not supported")
+    if args.get(_WEIGHT_TYPE) == "qqq":
+        name = "qqq"
     if (version := args.get(_EXTENSION)) not in (None, _EXTENSION_VERSION):
         raise ValueError(f"{_EXTENSION} is {version}, and this qops reads {_EXTENSION_VERSION}: upgrade qops")
     true_size = (args.get("observer_kwargs") or {}).get(_TRUE_GROUP_SIZE)
@@ -167,13 +193,13 @@ class CompressedTensorsWriter:
             f"group_{i}": {
                 "targets": names if i < len(ranked) - 1 else [*[head] * (head in names), "Linear"],
                 "weights": _weight_args(encoding),
-                "input_activations": None,
+                "input_activations": _activation_args(encoding),
                 "output_activations": None,
-                "format": _FORMAT_OF[encoding.weight_type],
+                "format": _written_format(encoding),
             }
             for i, (encoding, names) in enumerate(ranked)
         }
-        formats = {_FORMAT_OF[encoding.weight_type] for encoding in self.layers}
+        formats = {_written_format(encoding) for encoding in self.layers}
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
@@ -181,6 +207,16 @@ class CompressedTensorsWriter:
             "config_groups": groups,
             "ignore": list(float_layers),
         }
+
+
+def _written_format(encoding: Encoding) -> str:
+    return "int-quantized" if encoding.unpacked else _FORMAT_OF[encoding.weight_type]
+
+
+def _activation_args(encoding: Encoding) -> dict[str, Any] | None:
+    if encoding.activations is None:
+        return None
+    return {"type": "int" if encoding.activations == "int8" else "float", **_PER_TOKEN}
 
 
 def _weight_args(encoding: Encoding) -> dict[str, Any]:
@@ -197,6 +233,8 @@ def _weight_args(encoding: Encoding) -> dict[str, Any]:
         args |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
     if encoding.weight_type == "mxfp4":
         args["scale_dtype"] = "torch.uint8"
+    if encoding.weight_type == "qqq":
+        args[_WEIGHT_TYPE] = "qqq"
     if encoding.act_order:
         args["actorder"] = "group"
     if encoding.true_group_size:

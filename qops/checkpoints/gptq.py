@@ -1,4 +1,4 @@
-"""The configs of GPTQ checkpoints, and of the AWQ and Marlin ones that share their vocabulary."""
+"""The configs of GPTQ checkpoints, and of the AWQ, Marlin and QQQ ones that share their vocabulary."""
 
 from __future__ import annotations
 
@@ -16,11 +16,23 @@ from torch import Tensor, nn
 from qops.checkpoints.dialect import LayerFormat, check_bits, check_group_size
 from qops.formats.awq import read_awq
 from qops.formats.gptq import read_gptq, write_gptq
-from qops.formats.groups import read_grouping, stored_grouping
+from qops.formats.groups import group_count, read_grouping, stored_grouping
 from qops.formats.marlin import read_marlin
+from qops.formats.qqq import check_scales, read_qqq, write_qqq
 from qops.scheme import PER_CHANNEL, PlainWeight
 
-TENSORS = ("qweight", "qzeros", "scales", "g_idx", "B", "s", "workspace")
+TENSORS = (
+    "qweight",
+    "qzeros",
+    "scales",
+    "g_idx",
+    "B",
+    "s",
+    "s_channel",
+    "s_group",
+    "workspace",
+    "reduce_buffer",
+)
 _SPELLINGS = {
     "quant_method": ("method",),
     "bits": ("w_bit", "wbits"),
@@ -40,14 +52,16 @@ def respell(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Gptq:
-    """GPTQ v1 and v2, and Marlin."""
+    """GPTQ v1 and v2, Marlin and QQQ."""
 
-    def __init__(self, config: Mapping[str, Any], marlin: bool = False) -> None:
-        self.format = str(config.get("checkpoint_format", "gptq")).lower()
-        if marlin or config.get("is_marlin_format"):
+    def __init__(self, config: Mapping[str, Any], method: str = "gptq") -> None:
+        self.format = str(config.get("checkpoint_format", "gptq")).lower() if method == "gptq" else method
+        if config.get("is_marlin_format") and self.format != "qqq":
             self.format = "marlin"
-        if self.format not in ("gptq", "gptq_v2", "marlin"):
-            raise ValueError(f"the format {self.format!r} is not supported: expected gptq, gptq_v2 or marlin")
+        if self.format not in ("gptq", "gptq_v2", "marlin", "qqq"):
+            raise ValueError(
+                f"the format {self.format!r} is not supported: expected gptq, gptq_v2, marlin or qqq"
+            )
         self.defaults = self._checked({"bits": 4, **config})
         self.rules = [
             (
@@ -61,8 +75,8 @@ class Gptq:
     def _checked(self, settings: dict[str, Any]) -> dict[str, Any]:
         check_bits(settings["bits"])
         check_group_size(settings.get("group_size"))
-        if self.format == "marlin" and settings["bits"] != 4:
-            raise ValueError(f"Marlin checkpoints have 4 bits, but the config says {settings['bits']}")
+        if (name := {"marlin": "Marlin", "qqq": "QQQ"}.get(self.format)) and settings["bits"] != 4:
+            raise ValueError(f"{name} checkpoints have 4 bits, but the config says {settings['bits']}")
         return settings
 
     def layer(self, names: Sequence[str], module: nn.Module, present: Collection[str]) -> LayerFormat | None:
@@ -71,6 +85,8 @@ class Gptq:
             return None
         if self.format == "marlin":
             return LayerFormat(("B", "s"), functools.partial(_read_marlin, settings), True)
+        if self.format == "qqq":
+            return LayerFormat(("B", "s_channel"), functools.partial(_read_qqq, settings))
         shuffled = settings.get("desc_act") and settings.get("group_size") != PER_CHANNEL
         required = ("qweight", "qzeros", "scales", *(["g_idx"] if shuffled else []))
         return LayerFormat(required, functools.partial(self._read, names[0], settings), True)
@@ -113,6 +129,24 @@ def _read_marlin(settings: dict[str, Any], tensors: Mapping[str, Tensor], n: int
     return replace(plain, scheme=scheme, group_index=group_index)
 
 
+def _read_qqq(settings: dict[str, Any], tensors: Mapping[str, Tensor], n: int, k: int) -> PlainWeight:
+    plain = read_qqq(tensors["B"], tensors["s_channel"], tensors.get("s_group"))
+    if plain.codes.shape != (n, k):
+        raise ValueError(f"B has shape {list(tensors['B'].shape)}, expected {[k // 16, 2 * n]}")
+    check_scales(plain)
+    if (size := settings.get("group_size")) is None:
+        return plain
+    # Codes mean something else without `s_group`, so its loss must not pass for a per-channel layer.
+    rows = plain.scales.shape[1] if plain.scheme.weight_type == "qqq" else 0
+    if max(rows, 1) != (groups := group_count(k, size)):
+        found = f"has {rows} groups" if rows else "is missing or empty"
+        raise ValueError(f"s_group {found}, but {k} inputs with group_size {size} make {groups}")
+    if rows <= 1:
+        return plain
+    scheme, group_index = read_grouping("qqq", k, plain.scales, size)
+    return replace(plain, scheme=replace(scheme, activations="int8"), group_index=group_index)
+
+
 class Awq:
     def __init__(self, config: Mapping[str, Any]) -> None:
         version = str(config.get("version") or config.get("checkpoint_format", "gemm")).lower()
@@ -144,6 +178,8 @@ class GptqWriter:
         self.layers: dict[str, tuple[tuple[str, Any], ...]] = {}
 
     def add(self, names: Sequence[str], module: nn.Module, plain: PlainWeight) -> dict[str, Tensor]:
+        if plain.scheme.activations:
+            raise ValueError(f"GPTQ cannot say that a layer takes {plain.scheme.activations} activations")
         tensors = write_gptq(plain, v2=self.format == "gptq_v2")
         size, shuffled = stored_grouping(plain)
         if size is None:
@@ -176,3 +212,20 @@ class GptqWriter:
             "lm_head": head in self.layers,
             **({"dynamic": dynamic} if dynamic else {}),
         }
+
+
+class QqqWriter(GptqWriter):
+    """Writes QQQ's tensors, under the config that GPTQModel gives them."""
+
+    def __init__(self) -> None:
+        super().__init__("qqq")
+
+    def add(self, names: Sequence[str], module: nn.Module, plain: PlainWeight) -> dict[str, Tensor]:
+        tensors = write_qqq(plain)
+        size = plain.scheme.group_size if "s_group" in tensors else PER_CHANNEL
+        settings = {"bits": 4, "group_size": size, "sym": True, "desc_act": False}
+        self.layers |= dict.fromkeys(names, tuple(settings.items()))
+        return tensors
+
+    def config(self, float_layers: Sequence[str], head: str | None) -> dict[str, Any]:
+        return super().config(float_layers, head) | {"quant_method": "qqq"}

@@ -109,16 +109,15 @@ def _method(settings: dict[str, Any]) -> str:
 def _parse(where: str, settings: dict[str, Any]) -> Dialect:
     method = _method(settings)
     try:
-        if method in ("gptq", "marlin"):
-            return Gptq(settings, marlin=method == "marlin")
+        if method in ("gptq", "marlin", "qqq"):
+            return Gptq(settings, method)
         if method == "awq":
             return Awq(settings)
         if method == "compressed-tensors":
             return CompressedTensors(settings)
-        if method == "qqq":
-            raise ValueError("QQQ (W4A8) is not supported yet")
         raise ValueError(
-            f"the quant_method {method!r} is not supported: expected gptq, awq, compressed-tensors or marlin"
+            f"the quant_method {method!r} is not supported: "
+            "expected gptq, awq, compressed-tensors, marlin or qqq"
         )
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None

@@ -24,7 +24,6 @@ from transformers.core_model_loading import (
 from qops.checkpoints import compressed_tensors, gptq
 from qops.checkpoints.dialect import Dialect, LayerFormat
 from qops.checkpoints.files import TensorFiles
-from qops.quantize.configs import check_weight
 from qops.quantize.layers import Layer, is_conv1d, is_linear
 from qops.quantize.model import quantize_weight
 from qops.scheme import PlainWeight, scale_values
@@ -82,7 +81,7 @@ class FloatLayer:
     def load(self, files: TensorFiles, module: nn.Module, device: Any) -> nn.Parameter:
         (key,) = self.keys
         w = files.read(key).to(device, module.get_parameter("weight").dtype)
-        check_weight(w, f"{files.entries[key].path}: {key}")
+        self.layer.check(w, f"{files.entries[key].path}: {key}")
         return quantize_weight(w, self.layer)
 
 

@@ -15,11 +15,12 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from qops.checkpoints.compressed_tensors import CompressedTensorsWriter
-from qops.checkpoints.gptq import GptqWriter
+from qops.checkpoints.gptq import GptqWriter, QqqWriter
+from qops.formats import qqq
 from qops.quantize.layers import is_conv1d, is_linear
 from qops.tensor import MarlinQTensor, to_plain
 
-_FORMATS = ("compressed-tensors", "gptq", "gptq_v2")
+_FORMATS = ("compressed-tensors", "gptq", "gptq_v2", "qqq")
 
 
 class SavePretrained:
@@ -46,12 +47,15 @@ class SavePretrained:
         is_main_process: bool = True,
         state_dict: dict[str, Tensor] | None = None,
         *,
-        format: str = "compressed-tensors",
+        format: str | None = None,
         save_original_format: bool = True,
         **kwargs: Any,
     ) -> None:
-        """transformers' `save_pretrained`, in the `format` "compressed-tensors", "gptq" or "gptq_v2"."""
-        if format not in _FORMATS:
+        """transformers' `save_pretrained`, in the `format` "compressed-tensors", "gptq", "gptq_v2" or "qqq".
+
+        The default is "qqq" for a model whose quantized weights are all QQQ's, and else "compressed-tensors".
+        """
+        if format is not None and format not in _FORMATS:
             raise ValueError(f"unknown format {format!r}: expected one of {', '.join(_FORMATS)}")
         model = self.model()
         model = _twin(self.twin if model is None else model)
@@ -61,8 +65,9 @@ class SavePretrained:
 
         # With adapters loaded, transformers saves those alone.
         if not getattr(model, "_hf_peft_config_loaded", False):
-            writer = CompressedTensorsWriter() if format == "compressed-tensors" else GptqWriter(format)
-            state_dict = _encode(model, state_dict or model.state_dict(), writer, save_original_format)
+            state_dict = state_dict or model.state_dict()
+            format = format or _default_format(state_dict)
+            state_dict = _encode(model, state_dict, _writer(format), save_original_format)
         type(model).save_pretrained(
             model, save_directory, is_main_process, state_dict, save_original_format=False, **kwargs
         )
@@ -70,6 +75,22 @@ class SavePretrained:
         settings = getattr(model.config, "quantization_config", None)
         if settings and format != "compressed-tensors" and is_main_process:
             Path(save_directory, "quantize_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _default_format(state: dict[str, Tensor]) -> str:
+    weights = (to_plain(w) for w in state.values() if isinstance(w, MarlinQTensor))
+    # A 16-bit scale for each channel fits QQQ too, but can only have come from compressed-tensors.
+    native = (
+        qqq.obstacle(w) is None and (w.scheme.weight_type == "qqq" or w.scales.dtype == torch.float32)
+        for w in weights
+    )
+    return "qqq" if all(native) else "compressed-tensors"
+
+
+def _writer(format: str) -> CompressedTensorsWriter | GptqWriter:
+    if format == "compressed-tensors":
+        return CompressedTensorsWriter()
+    return QqqWriter() if format == "qqq" else GptqWriter(format)
 
 
 def _twin(model: Any) -> Any:

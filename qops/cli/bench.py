@@ -13,7 +13,7 @@ import typer
 from qops import dispatch
 from qops.bench import suite
 from qops.bench.contenders import Contender
-from qops.bench.peers import PACKAGES, PEERS
+from qops.bench.peers import A8_PEERS, PACKAGES, PEERS
 from qops.bench.results import write_csv
 from qops.bench.shapes import MODELS, Shape, shapes_named
 from qops.bench.table import table
@@ -39,7 +39,11 @@ def bench(
     scheme: Annotated[str, typer.Option(help=f"Any of {options.SCHEME_NAMES}.")] = "int4-sym,int4",
     group_size: options.GroupSizeOption = None,
     peers: Annotated[
-        str | None, typer.Option(help=f"Any of {', '.join(PEERS)}, or none.", show_default="all on a GPU")
+        str | None,
+        typer.Option(
+            help=f"Any of {', '.join(PEERS | A8_PEERS)}, or none.",
+            show_default="on a GPU, all with 16-bit activations",
+        ),
     ] = None,
     backend: Annotated[str | None, typer.Option(help=f"Force one of {', '.join(dispatch.BACKENDS)}.")] = None,
     dtype: options.DtypeOption = None,
@@ -89,13 +93,13 @@ def _token_counts(text: str) -> list[int]:
 def _peers_named(text: str | None, device: torch.device) -> dict[str, Contender]:
     if text is None:
         return PEERS if device.type == "cuda" else {}
-    names = [] if text == "none" else _items(text)
+    names, known = [] if text == "none" else _items(text), PEERS | A8_PEERS
     for name in names:
-        if name not in PEERS:
-            raise ValueError(f"unknown peer {name!r}: expected none, or any of {', '.join(PEERS)}")
+        if name not in known:
+            raise ValueError(f"unknown peer {name!r}: expected none, or any of {', '.join(known)}")
         if device.type != "cuda":
             raise ValueError(f"{name} needs a CUDA GPU")
-    return {name: PEERS[name] for name in names}
+    return {name: known[name] for name in names}
 
 
 def _summary(outcome: suite.Outcome, layers: Sequence[Shape], title: str, backend: str) -> str:

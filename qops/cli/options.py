@@ -20,6 +20,9 @@ _SCHEMES: dict[str, Callable[..., Config]] = {
     "fp8": qops.marlin_fp8,
     "nvfp4": qops.marlin_nvfp4,
     "mxfp4": qops.marlin_mxfp4,
+    "qqq": qops.qqq_w4a8,
+    "qqq-channel": functools.partial(qops.qqq_w4a8, -1),
+    "w4a8-fp8": qops.w4a8_fp8,
 }
 SCHEME_NAMES = ", ".join(_SCHEMES)
 
@@ -47,7 +50,7 @@ def config_named(scheme: str, group_size: int | None) -> Config:
         raise ValueError(f"unknown scheme {scheme!r}: expected one of {SCHEME_NAMES}")
     if group_size is None:
         return _SCHEMES[scheme]()
-    if scheme in ("nvfp4", "mxfp4"):
+    if scheme in ("nvfp4", "mxfp4", "qqq-channel"):
         raise ValueError(f"{scheme} fixes its own group size, so it takes no --group-size")
     return _SCHEMES[scheme](group_size=group_size)
 

@@ -1,5 +1,5 @@
 """The calls that existing servers make, as thin adapters over `qops.ops`. See docs/compat.md."""
 
-from qops.compat import gptq_marlin, machete, marlin
+from qops.compat import gptq_marlin, machete, marlin, punica, qqq
 
-__all__ = ["gptq_marlin", "machete", "marlin"]
+__all__ = ["gptq_marlin", "machete", "marlin", "punica", "qqq"]

@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qops import ops
+from qops import ops, ops_a8
 from qops.backends import cuda
 from qops.compat._shared import check_one_device
 from qops.formats.fields import pack_fields, unpack_fields
 from qops.formats.marlin import covering_scheme
-from qops.layout import BLOCK_K, CHUNK_WORDS, TILE_N, PackedWeight, pack_codes
-from qops.scheme import FLOAT_DTYPES, MIN_GROUP_SIZE, PER_CHANNEL, expect
+from qops.layout import BLOCK_K, CHUNK_WORDS, TILE_N, PackedWeight, pack_codes, pack_tokens
+from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, MIN_GROUP_SIZE, PER_CHANNEL, expect
 
 __all__ = [
     "get_pack_factor",
@@ -129,7 +129,8 @@ def machete_wint_mm(
     """x [..., K] times the weight (value * w_g_s + w_g_zp), and then times w_ch_s [N] and w_tok_s [M].
 
     "uint4" and "uint8" without a zero term subtract the midpoint, as their `quantize_weights` codes need.
-    A `group_size` of -1 follows the shape of `w_g_s`.
+    A `group_size` of -1 follows the shape of `w_g_s`. For int8 or fp8 `x`, the result is in the dtype of
+    `w_g_s` (float16 without it) unless `out_dtype` names another.
     """
     _check_activations("x", x.dtype)
     check_one_device(x=x, w_prepack=w_prepack, w_g_s=w_g_s, w_g_zp=w_g_zp, w_ch_s=w_ch_s, w_tok_s=w_tok_s)
@@ -141,7 +142,8 @@ def machete_wint_mm(
         )
     bits, n, k = _bits(weight_dtype), w_prepack.shape[0], x.shape[-1]
 
-    scales = x.new_ones(1) if w_g_s is None else w_g_s
+    eight_bit = x.dtype not in FLOAT_DTYPES
+    scales = x.new_ones(1, dtype=torch.float16 if eight_bit else x.dtype) if w_g_s is None else w_g_s
     if scales.ndim == 1:
         scales = scales.expand(1, n) if scales.shape == (1,) else scales[None]
     expect("w_g_s", scales, (*scales.shape[:1], n), FLOAT_DTYPES)
@@ -156,7 +158,7 @@ def machete_wint_mm(
         )
 
     w = PackedWeight(
-        extent=x.new_empty(n, k, 0),
+        extent=x.new_empty(n, k, 0, dtype=_DTYPES.get(out_dtype, scales.dtype) if eight_bit else x.dtype),
         codes=_prepacked_codes(w_prepack, k, bits),
         scales=table(scales),
         zeros=None,
@@ -166,9 +168,14 @@ def machete_wint_mm(
         weight_type=f"int{bits}",
     )
     token_scales = None if w_tok_s is None else _multipliers("w_tok_s", w_tok_s, x.shape[:-1])
-    if scheduler and not torch.compiler.is_compiling():  # compiled code runs later, outside any `with`
-        if scheduler not in (names := machete_supported_schedules()):
-            raise ValueError(f"unknown scheduler {scheduler!r}: expected '' or one of {list(names)}")
+    scheduled = scheduler and not torch.compiler.is_compiling()  # compiled code runs outside any `with`
+    if scheduled and scheduler not in (names := machete_supported_schedules()):
+        raise ValueError(f"unknown scheduler {scheduler!r}: expected '' or one of {list(names)}")
+    if eight_bit:
+        if token_scales is None:
+            token_scales = x.new_ones(x.shape[:-1], dtype=torch.float32)
+        y = ops_a8.linear_quantized(pack_tokens(x), token_scales, w)
+    elif scheduled:
         with cuda.tuning(tile=scheduler):
             y = ops.linear(x, w, token_scales=token_scales)
     else:
@@ -201,10 +208,8 @@ def _bits(quant_type: str) -> int:
 
 
 def _check_activations(name: str, dtype: torch.dtype) -> None:
-    if dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"{name} is {dtype}: expected float16, bfloat16 or float32. 8-bit activations do not run yet"
-        )
+    if dtype not in (*FLOAT_DTYPES, *ACTIVATION_DTYPES.values()):
+        raise TypeError(f"{name} is {dtype}: expected float16, bfloat16, float32, int8 or float8_e4m3fn")
 
 
 def _check_group_size(size: int) -> None:

@@ -32,6 +32,12 @@ class Encoding:
     true_group_size: int | None = None
     # Beyond the format: `weight_offset`, `weight_channel_scale`, or more groups than the size accounts for.
     extended: bool = False
+    activations: str | None = None
+
+    @property
+    def unpacked(self) -> bool:
+        """Whether 4-bit codes are written one to a byte, which is how readers expect int8 W4A8."""
+        return (self.weight_type, self.activations) == ("int4", "int8")
 
 
 def read_compressed(tensors: Mapping[str, Tensor], encoding: Encoding, n: int, k: int) -> PlainWeight:
@@ -67,6 +73,7 @@ def read_compressed(tensors: Mapping[str, Tensor], encoding: Encoding, n: int, k
     if (global_scale := tensors.get("weight_global_scale")) is not None:
         expect("weight_global_scale", global_scale.flatten(), (1,), FLOAT_DTYPES)
         channel_scales = (1 / global_scale.float()).flatten().repeat(n)
+    scheme = replace(scheme, activations=encoding.activations)
     return PlainWeight(scheme, codes, scales, zeros, tensors.get("weight_offset"), channel_scales, g_idx)
 
 
@@ -140,6 +147,7 @@ def write_compressed(plain: PlainWeight) -> tuple[dict[str, Tensor], Encoding]:
     if size is None or (extended and act_order):
         size = plain.scheme.group_size
     encoding = Encoding(name, size, symmetric=plain.zeros is None, act_order=act_order, extended=extended)
+    encoding = replace(encoding, activations=plain.scheme.activations)
 
     tables: dict = {"scales": plain.scales, "zeros": plain.zeros}
     divisor = math.gcd(k, size)
@@ -147,7 +155,9 @@ def write_compressed(plain: PlainWeight) -> tuple[dict[str, Tensor], Encoding]:
         tables |= plain.group_columns(torch.arange(0, k, divisor, device=plain.codes.device) // size)
         encoding = replace(encoding, group_size=divisor, true_group_size=size)
 
-    if kind.integer:
+    if encoding.unpacked:
+        tensors["weight"] = plain.codes.view(torch.int8) - kind.midpoint
+    elif kind.integer:
         tensors["weight_packed"] = pack_fields(plain.codes, kind.bits, axis=1)
         tensors["weight_shape"] = torch.tensor([n, k])
     elif name == "fp8":

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qops.quantize import rounding
-from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, PlainWeight, Scheme
+from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, PlainWeight, Scheme, check_exact_sum
 
 GROUP_SIZES = (32, 64, 128, 256, PER_CHANNEL)
 FP8_BLOCK = 128
@@ -24,15 +24,18 @@ class Config(abc.ABC):
 
     def quantize(self, w: Tensor) -> PlainWeight:
         """Quantizes an [N, K] weight on its own device."""
-        check_weight(w, "the weight")
+        self.check(w, "the weight")
         return self._quantize(w.detach())
+
+    def check(self, w: Tensor, name: str) -> None:
+        """Refuses a weight that this config cannot take. Quantizing can then fail only for lack of memory."""
+        _check_weight(w, name)
 
     @abc.abstractmethod
     def _quantize(self, w: Tensor) -> PlainWeight: ...
 
 
-def check_weight(w: Tensor, name: str) -> None:
-    """Refuses what no config can quantize. After it, quantizing can fail only for lack of memory."""
+def _check_weight(w: Tensor, name: str) -> None:
     if not isinstance(w, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(w).__name__}")
     if w.dtype not in FLOAT_DTYPES:
@@ -89,18 +92,45 @@ class IntegerConfig(Config):
     group_size: int | None
     symmetric: bool
     search: bool
+    activations: str | None = None
 
     def __post_init__(self) -> None:
         _check_group_size(self.group_size)
 
     def _quantize(self, w: Tensor) -> PlainWeight:
-        scheme = Scheme(f"int{self.bits}", _group_size_for(w.shape[1], self.group_size))
+        scheme = Scheme(f"int{self.bits}", _group_size_for(w.shape[1], self.group_size), self.activations)
         codes, scales, zeros = _in_blocks(
             w,
             scheme,
             lambda g: rounding.to_integers(g, self.bits, self.symmetric, self.search, _scale_dtype(w)),
         )
         return PlainWeight(scheme, codes, scales, None if self.symmetric else zeros)
+
+
+@dataclass(frozen=True)
+class QqqConfig(Config):
+    group_size: int | None
+    search: bool
+
+    def __post_init__(self) -> None:
+        _check_group_size(self.group_size)
+
+    def check(self, w: Tensor, name: str) -> None:
+        super().check(w, name)
+        try:
+            check_exact_sum("qqq", 1, w.shape[1])
+        except ValueError as error:
+            raise ValueError(f"{name} is too wide for qqq_w4a8: {error}") from None
+
+    def _quantize(self, w: Tensor) -> PlainWeight:
+        scheme = Scheme("qqq", _group_size_for(w.shape[1], self.group_size), "int8")
+        if scheme.groups(w.shape[1]) == 1:  # QQQ has no second level of scales then
+            plain = IntegerConfig(4, PER_CHANNEL, True, self.search, "int8")._quantize(w)
+            return replace(plain, scales=plain.scales.float())
+        codes, scales, channel_scales = _in_blocks(
+            w, scheme, lambda g: rounding.to_qqq(g, self.search, _scale_dtype(w))
+        )
+        return PlainWeight(scheme, codes, scales, channel_scales=channel_scales[:, 0])
 
 
 @dataclass(frozen=True)
@@ -181,3 +211,19 @@ def marlin_nvfp4(*, search: bool = True) -> Config:
 def marlin_mxfp4(*, search: bool = True) -> Config:
     """FP4 (E2M1), with a power of two as the scale of each 32 inputs."""
     return Mxfp4Config(search)
+
+
+def qqq_w4a8(group_size: int | None = 128, *, search: bool = True) -> Config:
+    """QQQ: 4-bit weights that become int8 values, times activations rounded to int8 for each token.
+
+    The options are those of `marlin_int4`. Every product is an exact int32 sum, on every device.
+    """
+    return QqqConfig(group_size, search)
+
+
+def w4a8_fp8(group_size: int | None = 128, *, search: bool = True) -> Config:
+    """The weights of `marlin_int4(symmetric=True)`, times activations rounded to FP8 (E4M3) for each token.
+
+    Only Hopper GPUs round the activations. Anywhere else it warns once, and runs weight-only.
+    """
+    return IntegerConfig(4, group_size, True, search, "fp8")

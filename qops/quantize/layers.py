@@ -27,6 +27,10 @@ class Layer:
     config: Config
     transposed: bool  # the modules hold it as [K, N]
 
+    def check(self, w: Tensor, name: str) -> None:
+        """Refuses a weight, as the modules would hold it, that the config cannot quantize."""
+        self.config.check(w.t() if self.transposed else w, name)
+
 
 def is_conv1d(module: nn.Module) -> bool:
     """Whether this is transformers' `Conv1D`: a linear layer whose weight is [K, N]."""
@@ -90,7 +94,7 @@ def choose_layers(
     return layers, reasons
 
 
-def _matches(pattern: str, name: str) -> bool:
+def matches(pattern: str, name: str) -> bool:
     """A glob matches any run of the name's components. After "re:", a regular expression matches it all."""
     if pattern.startswith("re:"):
         return re.fullmatch(pattern[3:], name) is not None
@@ -99,11 +103,11 @@ def _matches(pattern: str, name: str) -> bool:
 
 def _singles_out(pattern: str, name: str) -> bool:
     """Whether a pattern that matches `name` would miss a sibling, as "*" and the parent's name would not."""
-    return not _matches(pattern, f"{name.rpartition('.')[0]}.sibling".lstrip("."))
+    return not matches(pattern, f"{name.rpartition('.')[0]}.sibling".lstrip("."))
 
 
 def _first_match(configs: Mapping[str, Config | None], name: str) -> str | None:
-    return next((pattern for pattern in configs if _matches(pattern, name)), None)
+    return next((pattern for pattern in configs if matches(pattern, name)), None)
 
 
 def _check_configs(configs: object, names: list[str]) -> None:
@@ -115,7 +119,7 @@ def _check_configs(configs: object, names: list[str]) -> None:
         if not isinstance(pattern, str) or not isinstance(config, Config | None):
             raise TypeError(f"expected a name pattern and a config or None, got {pattern!r}: {config!r}")
         try:
-            found = any(_matches(pattern, name) for name in names)
+            found = any(matches(pattern, name) for name in names)
         except re.error as error:
             raise ValueError(f"the pattern {pattern!r} is not a regular expression: {error}") from None
         if not found:

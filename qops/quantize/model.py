@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from qops.quantize.configs import check_weight
 from qops.quantize.layers import Configs, Filter, Layer, choose_layers
 from qops.quantize.report import Report
 from qops.scheme import PER_CHANNEL
@@ -25,7 +24,7 @@ def quantize_model(model: nn.Module, config: Configs, filter_fn: Filter | None =
     # Each float weight is freed as it is replaced, so nothing can be undone: refuse first.
     for layer in layers:
         name = next(iter(layer.modules))
-        check_weight(_weight(layer), f"the weight of layer {name!r}" if name else "the model's weight")
+        layer.check(_weight(layer), f"the weight of layer {name!r}" if name else "the model's weight")
 
     skipped |= {n: "already quantized" for n, w in _weights(model).items() if isinstance(w, MarlinQTensor)}
     bytes_before, quantized = model_bytes(model), {}
@@ -69,4 +68,5 @@ def _describe(w: Tensor) -> str:
     assert isinstance(w, MarlinQTensor)
     size = w.scheme.group_size
     groups = "per channel" if size == PER_CHANNEL else f"groups of {size}"
-    return f"{w.scheme.weight_type}, {groups}{', zero points' * (w.packed.zeros is not None)}"
+    activations = f", {w.scheme.activations} activations" if w.scheme.activations else ""
+    return f"{w.scheme.weight_type}, {groups}{', zero points' * (w.packed.zeros is not None)}{activations}"

@@ -87,6 +87,22 @@ def to_integers(
     return codes.to(torch.uint8), (scale * sign).to(dtype), zero.to(torch.uint8)
 
 
+def to_qqq(w: Tensor, search: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, float16 group scales and float32 channel scales, for a weight that stays finite in `dtype`.
+
+    A channel's widest group spans the int8 range, so that no code saturates whatever the sign of its scale.
+    """
+    widest = 127 / 8
+    steps = to_integers(w, 4, True, search, dtype)[1].float()
+    channel = (steps.abs().amax(1, keepdim=True) / widest).clamp_(_FLOAT32_TINY, torch.finfo(dtype).max / 127)
+    group = (steps / channel).clamp_(-widest, widest).half()
+    # Rounding to int8 spaces the levels unevenly, so the nearest is found by trying both neighbours.
+    target = w / channel
+    below = (target / group).nan_to_num_().floor_().clamp_(-8, 6)
+    miss_below, miss_above = ((c * group).round_().sub_(target).abs_() for c in (below, below + 1))
+    return below.add_(miss_above < miss_below).add_(8).to(torch.uint8), group, channel
+
+
 def to_fp8(w: Tensor, peak: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """E4M3 codes, and scales of `dtype` that take `peak` to the largest code."""
     scale = stored_scale(peak / FP8_MAX, dtype)

@@ -2,5 +2,6 @@
 
 from qops.tensor import handlers as handlers  # registers them
 from qops.tensor.core import MarlinQTensor, UnsupportedError, from_plain, to_plain
+from qops.tensor.tokens import QuantizedTokens
 
-__all__ = ["MarlinQTensor", "UnsupportedError", "from_plain", "to_plain"]
+__all__ = ["MarlinQTensor", "QuantizedTokens", "UnsupportedError", "from_plain", "to_plain"]

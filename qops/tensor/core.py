@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qops import ops
-from qops.formats import awq, gptq, marlin
+from qops import dispatch, ops, ops_a8
+from qops.formats import awq, gptq, marlin, qqq
 from qops.layout import LAYOUT_VERSION, PackedWeight, pack, unpack
-from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme
+from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, PlainWeight, Scheme
 
 HANDLERS: dict[Any, Callable] = {}  # by ATen op; `handlers` fills it
 _PARTS = PackedWeight._fields[:-1]  # the fields that hold tensors
@@ -121,9 +121,18 @@ class MarlinQTensor(Tensor):
         """Imports the two buffers of an original Marlin layer exactly."""
         return from_plain(marlin.read_marlin(B, s), dtype or s.dtype)
 
+    @classmethod
+    def from_qqq(
+        cls, B: Tensor, s_channel: Tensor, s_group: Tensor | None = None, *, dtype: torch.dtype | None = None
+    ) -> MarlinQTensor:
+        """Imports a QQQ layer exactly, as float16 by default. Per channel, `s_group` is None or empty."""
+        plain = qqq.read_qqq(B, s_channel, s_group)
+        qqq.check_scales(plain)
+        return from_plain(plain, dtype or torch.float16)
+
     def dequantize(self) -> Tensor:
         """The dense weight, with this tensor's shape and dtype."""
-        w = ops.dequantize(_operand(self))
+        w = ops.dequantize(operand_of(self))
         return w.t() if self.transposed else w
 
     @property
@@ -151,8 +160,9 @@ class MarlinQTensor(Tensor):
         return matmul(other, self)
 
     def __repr__(self) -> str:  # type: ignore[override]
+        activations = f"activations={self.scheme.activations}, " if self.scheme.activations else ""
         return (
-            f"MarlinQTensor({self.scheme.weight_type}, group_size={self.scheme.group_size}, "
+            f"MarlinQTensor({self.scheme.weight_type}, group_size={self.scheme.group_size}, {activations}"
             f"shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
         )
 
@@ -165,6 +175,7 @@ class MarlinQTensor(Tensor):
             "parts": parts_of(self),
             "weight_type": self.scheme.weight_type,
             "group_size": self.scheme.group_size,
+            "activations": self.scheme.activations,
             "transposed": self.transposed,
             "parameter": isinstance(self, nn.Parameter),
         }
@@ -172,15 +183,21 @@ class MarlinQTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
         # Compiled code is guarded on the context alone, so it too must say which parts exist.
-        names = tuple(parts_of(self))
-        return list(names), (self.scheme.weight_type, self.scheme.group_size, self.transposed, names)
+        names, scheme = tuple(parts_of(self)), self.scheme
+        return list(names), (
+            scheme.weight_type,
+            scheme.group_size,
+            scheme.activations,
+            self.transposed,
+            names,
+        )
 
     @staticmethod
     def __tensor_unflatten__(
         parts: dict[str, Tensor], context: tuple, size: Any, stride: Any
     ) -> MarlinQTensor:
-        weight_type, group_size, transposed, _ = context
-        return assemble(parts, Scheme(weight_type, group_size), transposed)
+        *scheme, transposed, _ = context
+        return assemble(parts, Scheme(*scheme), transposed)
 
     def _stable_hash_for_caching(self) -> str:
         """This tensor's share of the key under which compiled code is kept on disk."""
@@ -249,7 +266,7 @@ def assemble(parts: dict[str, Any], scheme: Scheme, transposed: bool) -> MarlinQ
     return MarlinQTensor(packed, scheme, transposed)
 
 
-def _operand(w: Any) -> PackedWeight:
+def operand_of(w: Any) -> PackedWeight:
     """`w.packed`, in a form whose tensors a tracer can follow back to `w`."""
     if not torch.compiler.is_compiling():
         return w.packed
@@ -264,7 +281,8 @@ def _unpickle(version: int, state: dict[str, Any]) -> Tensor:
         raise ValueError(
             f"a weight was saved in format {version}, and this qops reads {LAYOUT_VERSION}: upgrade qops"
         )
-    w = assemble(state["parts"], Scheme(state["weight_type"], state["group_size"]), state["transposed"])
+    scheme = Scheme(state["weight_type"], state["group_size"], state.get("activations"))
+    w = assemble(state["parts"], scheme, state["transposed"])
     w.packed.check()
     return nn.Parameter(w, requires_grad=False) if state["parameter"] else w
 
@@ -279,20 +297,27 @@ def check_dtype(dtype: torch.dtype) -> None:
 
 def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None = None) -> Tensor:
     """x @ W.T + bias, or x @ W + bias without `transpose`, where W is the [N, K] weight that `w` packs."""
-    packed = _operand(w)
+    packed = operand_of(w)
     # Asking about any device first spares most calls the cost of `x.device`.
     autocast = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
     if autocast and x.dtype in FLOAT_DTYPES:
         dtype = torch.get_autocast_dtype(x.device.type)
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     elif x.dtype != packed.extent.dtype:
-        raise TypeError(f"x has dtype {x.dtype}, but the quantized weight has {packed.extent.dtype}")
+        hint = "; pass 8-bit values as qops.QuantizedTokens" * (x.dtype in ACTIVATION_DTYPES.values())
+        raise TypeError(f"x has dtype {x.dtype}, but the quantized weight has {packed.extent.dtype}{hint}")
     if not transpose:
         # No kernel sums over channels. This is the product that a backward pass needs.
         return F.linear(x, ops.dequantize(packed).t(), bias)
-    if bias is None or (bias.ndim == 1 and bias.shape[0] != 1):
-        return ops.linear(x, packed, bias)
-    return ops.linear(x, packed).add_(bias)  # it broadcasts in another way
+    fused = bias if bias is None or (bias.ndim == 1 and bias.shape[0] != 1) else None
+    activations = w.scheme.activations
+    if activations is None or (activations == "fp8" and not dispatch.fp8_runs(x.device)):
+        y = ops.linear(x, packed, fused)
+    else:
+        if x.dtype != packed.extent.dtype:
+            packed = packed._replace(extent=packed.extent.to(x.dtype))
+        y = ops_a8.linear(x, packed, fused, ACTIVATION_DTYPES[activations])
+    return y.add_(bias) if fused is None and bias is not None else y  # it broadcasts in another way
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

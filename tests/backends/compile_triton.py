@@ -1,4 +1,4 @@
-"""Compiles the Triton kernel for GPUs that are not here, and prints the shared memory that each case takes.
+"""Compiles the Triton kernels for GPUs that are not here, and prints the shared memory that each case takes.
 
 It runs as a process of its own, because Triton chooses between compiler and interpreter when it is imported.
 """
@@ -13,18 +13,30 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from qops.backends import triton as backend
-from qops.layout import pack
-from tests.weights import random_plain
+from qops.layout import pack, token_width
+from tests.weights import A8_KINDS, random_plain
 
 
 def compile_kernel(arch, kind, dtype, m, n=64, k=1024):
-    kernel = backend._gemm
+    """`kind` names a weight, or is "tokens" for the quantizer."""
+    x = torch.empty(m, k, dtype=dtype, device="meta")
+    if kind == "tokens":
+        return compile_launch(arch, "_quantize_int8", backend.quantize_tokens, x, torch.int8)
     w = pack(random_plain(kind, n, k, dtype), dtype)
     w = w._make(t.to("meta") if isinstance(t, torch.Tensor) else t for t in w)
-    x = torch.empty(m, k, dtype=dtype, device="meta")
-    with mock.patch.object(backend, "_gemm") as launcher:
-        backend.linear(x, w, x.new_empty(n), x.new_empty(m, dtype=torch.float32))
+    bias, token_scales = x.new_empty(n), x.new_empty(m, dtype=torch.float32)
+    if kind in A8_KINDS:
+        q = x.new_empty(m, token_width(k), dtype=torch.int8)
+        return compile_launch(arch, "_gemm_int8", backend.linear_a8, q, token_scales, w, bias)
+    return compile_launch(arch, "_gemm", backend.linear, x, w, bias, token_scales)
+
+
+def compile_launch(arch, kernel_name, function, *operands):
+    kernel = getattr(backend, kernel_name)
+    with mock.patch.object(backend, kernel_name) as launcher:
+        function(*operands)
     args, kwargs = launcher.__getitem__.return_value.call_args
+    options = {name: kwargs.pop(name) for name in kwargs.keys() - kernel.arg_names}
     values = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     constants = {name: value for name, value in values.items() if name.isupper() or value is None}
     signature = {name: "constexpr" if name in constants else mangle_type(values[name]) for name in values}
@@ -34,7 +46,9 @@ def compile_kernel(arch, kind, dtype, m, n=64, k=1024):
         for name in values
         if signature[name].startswith("*") or name in ("n", "k")
     }
-    return triton.compile(ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", arch, 32))
+    return triton.compile(
+        ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", arch, 32), options
+    )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-# Between them these take every branch of the kernel, and each batch tile at its largest.
+# Between them these take every branch of the kernels, and each batch tile at its largest.
 CASES = [
     "80,int4_g128,bfloat16,1",
     "80,nvfp4,float16,1024",
@@ -15,10 +15,14 @@ CASES = [
     "80,fp8_f32_g128,float16,1",
     "90,int8_offsets,float32,1024",
     "90,int8_g32,bfloat16,1024",
+    "80,qqq_g32,float16,1",
+    "90,qqq_g128,bfloat16,1024",
+    "90,qqq_channel,float32,64",
+    "80,tokens,bfloat16,1",
 ]
 
 
-def test_the_kernel_compiles_for_real_gpus_within_99_kb():
+def test_the_kernels_compile_for_real_gpus_within_99_kb():
     result = subprocess.run(
         [sys.executable, "-m", "tests.backends.compile_triton", *CASES],
         cwd=Path(__file__).parents[2],

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from qops import marlin_int4
+from qops import marlin_int4, qqq_w4a8, w4a8_fp8
 from qops.bench import suite
 from qops.bench.contenders import Kernel
 from qops.bench.floor import Floor
@@ -62,3 +62,13 @@ def test_the_floor_is_the_longer_of_reading_and_multiplying(run_against):
 
 def test_llama_shapes():
     assert shapes_named("Llama-3-8B") == [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
+
+
+@pytest.mark.filterwarnings("ignore:qops runs w4a8_fp8 weight-only")
+def test_w4a8_is_held_to_its_own_rounded_activations(monkeypatch, device):
+    monkeypatch.setattr(suite, "measure_floor", lambda *_: Floor(bytes_per_us=1e7, flops_per_us=1e9))
+    configs = {"qqq": qqq_w4a8(), "fp8": w4a8_fp8()}
+    dtype, shape = (torch.float32, Shape(256, 64)) if device == "cpu" else (torch.float16, Shape(4096, 4096))
+    outcome = suite.run([shape], [16], configs, {}, torch.device(device), dtype)
+    assert not outcome.wrong
+    assert {"qops qqq", "qops fp8"} <= {row.contender for row in outcome.rows}

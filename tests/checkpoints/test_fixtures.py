@@ -78,9 +78,3 @@ def test_saves_the_tensors_that_gptqmodel_wrote(fixtures, name, tmp_path):
 def test_says_that_fp8_activations_are_not_quantized(fixtures):
     with pytest.warns(UserWarning, match="asks for FP8 activations; qops runs it weight-only"):
         qops.from_pretrained(fixtures / "checkpoints/ct_fp8_dynamic")
-
-
-@pytest.mark.parametrize("name", ["ct_w4a8_ignore", "qqq_w4a8_g128"])
-def test_refuses_w4a8(fixtures, name):
-    with pytest.raises(ValueError, match=r"config\.json: .*W4A8.* is not supported"):
-        qops.from_pretrained(fixtures / "checkpoints" / name)

@@ -169,7 +169,12 @@ def test_transformers_opens_it_without_qops(tmp_path):
         "float experts": quantized(qops.marlin_int4(), "mixtral", bf16, num_local_experts=2),
     }
     beyond = {"conv1d": quantized(qops.marlin_int4(), "gpt2"), "offsets": with_weight("int4_offsets")}
-    for name, model in (models | beyond).items():
+    beyond["qqq without whole tiles"] = quantized(qops.qqq_w4a8(32), inner=200)
+    a8 = {
+        "int8 activations": quantized(qops.qqq_w4a8(-1), inner=200),
+        "fp8 activations": quantized(qops.w4a8_fp8()),
+    }
+    for name, model in (models | beyond | a8).items():
         model.save_pretrained(tmp_path / name)
     script = f"""if True:
         import pathlib, sys, torch, transformers
@@ -187,5 +192,7 @@ def test_transformers_opens_it_without_qops(tmp_path):
     for name, model in models.items():
         error = relative_error(torch.load(tmp_path / name / "logits"), logits(model))
         assert error < 2 * torch.finfo(model.dtype).eps + 1e-6, name
+    for name, model in a8.items():  # it rounds activations in its own way, and fp8 ones on a CPU too
+        assert relative_error(torch.load(tmp_path / name / "logits"), logits(model)) < 0.05, name
     for name in beyond:
         assert "qops_extension" in (tmp_path / name / "error").read_text()

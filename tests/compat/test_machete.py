@@ -128,7 +128,7 @@ def test_the_product_in_a_cuda_graph():
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"x": torch.zeros(3, 128, dtype=torch.int8)}, TypeError, "8-bit activations"),
+        ({"x": torch.zeros(3, 128, dtype=torch.uint8)}, TypeError, "int8 or float8_e4m3fn"),
         ({"x": torch.zeros(3, 256).half()}, ValueError, "w_prepack .* 256 inputs"),
         ({"weight_dtype": "uint8b128"}, ValueError, "w_prepack .for 8 bits"),
         ({"weight_dtype": "int4"}, ValueError, "unknown weight type 'int4'"),
@@ -155,3 +155,27 @@ def test_bad_weights_are_refused():
         pack_rows(torch.full((8, 4), -1), 4, 8, 4)
     with pytest.raises(ValueError, match="must divide 32, got 3"):
         get_pack_factor(3)
+
+
+@pytest.mark.parametrize("atype", [torch.int8, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    ("quant_type", "group_size", "zero_terms"),
+    [("uint4b8", 128, False), ("uint4b8", -1, False), ("uint4b8", 96, False), ("uint4b8", 64, True), ("uint8b128", 128, False)],
+)  # fmt: skip
+def test_8_bit_activations(device, atype, quant_type, group_size, zero_terms):
+    k, n = 384, 72
+    w, x = torch.randn(k, n, device=device).bfloat16(), (torch.randn(5, k, device=device) * 20).to(atype)
+    w_prepack, scales = machete_quantize_and_pack(w, atype, quant_type, group_size=group_size)
+    dense = (quantize_weights(w, group_size, quant_type)[0] - MIDPOINTS[quant_type]) * by_input(
+        scales, k, group_size
+    )
+    zeros = torch.randn_like(scales) / 16 if zero_terms else None
+    dense += by_input(zeros, k, group_size) if zero_terms else 0
+    channels, tokens = torch.rand(n, device=device) + 0.5, torch.full((5, 1), 1 / 16, device=device)
+    arguments = x, w_prepack, scales, zeros, channels, tokens, quant_type, group_size
+
+    y = machete_wint_mm(*arguments)
+    assert_product(y, x.bfloat16() / 16, dense * channels)
+    assert machete_wint_mm(*arguments, "float16").dtype == torch.float16
+    if group_size == 128:
+        assert_same(traced(machete_wint_mm)(*arguments), y)

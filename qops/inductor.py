@@ -1,0 +1,39 @@
+"""Has Inductor quantize an input once, however many layers share it.
+
+Inductor does not merge repeated calls of a custom op. This rule does, for that one op. It runs on the
+functional graph, where a tensor that was written to between two layers has become another node.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def share_quantized_tokens() -> None:
+    """Registers the rule. That imports Inductor, which is too slow for `import qops`."""
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+    from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+
+    pattern = CallFunctionVarArgs(torch.ops.qops.quantize_tokens.default)
+    register_graph_pattern(pattern, pass_dict=pass_patterns[0])(_reuse_first_call)  # type: ignore[arg-type]
+
+
+def _reuse_first_call(match: Any, *_: Any, **__: Any) -> None:
+    call = match.output_node()
+    calls = match.graph.find_nodes(op="call_function", target=call.target)
+    first = next(other for other in calls if _same_value(other, call))
+    if first is not call:
+        call.replace_all_uses_with(first)
+        match.graph.erase_node(call)
+
+
+def _same_value(a: Any, b: Any) -> bool:
+    """Looks through the casts that autocast repeats for each layer."""
+    if a is b or not (isinstance(a, torch.fx.Node) and isinstance(b, torch.fx.Node)):
+        return a == b
+    pure = torch.ops.qops.quantize_tokens.default, torch.ops.prims.convert_element_type.default
+    return a.target == b.target and a.target in pure and all(map(_same_value, a.args, b.args))
