@@ -11,7 +11,7 @@
     b[i]    [S, N_i, R_i]  the B factors, likewise
     v[i]    [..., R_i]     likewise, or float32
     y[i]    [..., N_i]     in the dtype of the factors
-    ranks   [outputs, S]   int32, optional. A slot's factors are never read past its rank; 0 is no adapter
+    ranks   [outputs, S]   int32, optional. What a slot holds past its rank has no effect; 0 is no adapter
     scales  [outputs, S]   float32, optional
 
 `slots` (int32 or int64) routes the rows. Alone (BGMV), it has the leading dimensions of x or the first few of
@@ -48,13 +48,12 @@ from qops.scheme import FLOAT_DTYPES, expect
 
 _RANKS, _SCALES = "Tensor slots, Tensor? ranks=None", "Tensor? scales=None"
 _SEGMENTS = "Tensor? starts=None, Tensor? ends=None"
-_LORA = f"(Tensor(a!)[] y, Tensor x, Tensor[] a, Tensor[] b, {_RANKS}, {_SCALES}, {_SEGMENTS}) -> ()"
-_SHRINK = f"(Tensor(a!)[] v, Tensor x, Tensor[] a, {_RANKS}, {_SEGMENTS}) -> ()"
-_EXPAND = f"(Tensor(a!)[] y, Tensor[] v, Tensor[] b, {_RANKS}, {_SCALES}, {_SEGMENTS}) -> ()"
-_MATMUL = "(Tensor(a!) y, Tensor x, Tensor[] weights, Tensor?[] biases, Tensor starts, Tensor ends) -> ()"
+_LORA = f"(Tensor(a!)[] y, Tensor x, Tensor[] a, Tensor[] b, {_RANKS}, {_SCALES}, {_SEGMENTS})"
+_SHRINK = f"(Tensor(a!)[] v, Tensor x, Tensor[] a, {_RANKS}, {_SEGMENTS})"
+_EXPAND = f"(Tensor(a!)[] y, Tensor[] v, Tensor[] b, {_RANKS}, {_SCALES}, {_SEGMENTS})"
+_MATMUL = "(Tensor(a!) y, Tensor x, Tensor[] weights, Tensor?[] biases, Tensor starts, Tensor ends)"
 _MATMUL_AT = (
     "(Tensor(a!) y, Tensor x, Tensor addresses, Tensor starts, Tensor ends, SymInt layer, bool transposed)"
-    " -> ()"
 )
 
 _library = torch.library.Library("qops", "FRAGMENT")
@@ -252,9 +251,12 @@ def _lora(
     scales: Tensor | None = None,
     *segments: Tensor | None,
 ) -> None:
-    v = [x.new_zeros(*x.shape[:-1], stack.shape[1], dtype=torch.float32) for stack in a]
-    _shrink(v, x, a, slots, ranks, *segments)
-    _expand(y, v, b, slots, ranks, scales, *segments)
+    for i in range(len(y)):
+        if y[i].numel() and a[i].numel() and slots.numel():
+            with _updating(y[i]) as out:
+                backend = dispatch.lora_backend(x.device)
+                routing = Routing(slots, *segments)
+                backend.lora(out, _matrix(x), a[i], b[i], routing, _row(ranks, i), _row(scales, i))
 
 
 def _matmul(y: Tensor, x: Tensor, weights: list[Tensor], *rest: Any) -> None:
@@ -274,12 +276,21 @@ def _define(name: str, schema: str, check: Callable[..., None], run: Callable[..
         check(*args)
         run(*args)
 
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    _library.define(
+        f"{name}{schema} -> ()", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    )
     _library.impl(name, in_python, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qops::{name}", check, lib=_library)
-    if name.startswith("lora"):  # what the CUDA library calls to hand back a call, be it bad or awkward
-        _private.define(f"{name}_in_python{schema}")
-        _private.impl(f"{name}_in_python", in_python, "CompositeExplicitAutograd")
+
+
+def _lora_in_python(*args: Any) -> str:
+    """Takes a call that the CUDA library hands back. A refusal is returned, as its ABI drops exceptions."""
+    try:
+        _check_lora(*args)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    _lora(*args)
+    return ""
 
 
 _define("lora", _LORA, _check_lora, _lora)
@@ -287,3 +298,5 @@ _define("lora_shrink", _SHRINK, _check_shrink, _shrink)
 _define("lora_expand", _EXPAND, _check_expand, _expand)
 _define("segmented_matmul", _MATMUL, _check_matmul, _matmul)
 _define("segmented_matmul_at", _MATMUL_AT, _check_matmul_at, _matmul_at)
+_private.define(f"lora_in_python{_LORA} -> str")
+_private.impl("lora_in_python", _lora_in_python, "CompositeExplicitAutograd")

@@ -36,6 +36,14 @@ def expand(
             y[rows] = (y[rows] + (update if scales is None else update * scales[slot])).to(y.dtype)
 
 
+def lora(
+    y: Tensor, x: Tensor, a: Tensor, b: Tensor, routing: Routing, ranks: Tensor | None, scales: Tensor | None
+) -> None:
+    v = x.new_zeros(len(x), a.shape[1], dtype=torch.float32)
+    shrink(v, x, a, routing, ranks)
+    expand(y, v, b, routing, ranks, scales)
+
+
 def _rows(starts: Tensor, ends: Tensor) -> list[slice]:
     return [slice(*pair) for pair in zip(starts.clamp(0).tolist(), ends.clamp(0).tolist(), strict=True)]
 
