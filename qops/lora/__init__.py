@@ -1,0 +1,5 @@
+"""Many LoRA adapters in one batch, over one base model. See docs/lora.md."""
+
+from qops.lora.pool import AdapterPool
+
+__all__ = ["AdapterPool"]
