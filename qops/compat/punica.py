@@ -1,0 +1,153 @@
+"""LoRAX's `sgmv` module: Punica's multi-LoRA calls. See docs/compat.md.
+
+Segment i is rows `s_start[i]` to `s_end[i]`. `wa_ptr` and `wb_ptr` hold a raw address for each segment, or 0
+for no adapter. B is [layers, R, out], and A is [layers, in, R] as `orient_for_rank` then turns it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+MIN_SGMV_RANK = 8
+MIN_RANK_CUSTOM = 16
+MAX_RANK_CUSTOM = 128
+SGMV_BLOCK_SIZE = 16
+BGMV_MAX_RANK = 64
+
+__all__ = [
+    "BGMV_MAX_RANK",
+    "MAX_RANK_CUSTOM",
+    "MIN_RANK_CUSTOM",
+    "MIN_SGMV_RANK",
+    "SGMV_BLOCK_SIZE",
+    "add_lora_a_bgmv",
+    "add_lora_b_bgmv",
+    "add_lora_sgmv_cutlass",
+    "get_tmp_expand_size",
+    "get_tmp_tensor",
+    "get_tmp_tensor_for_size",
+    "get_tmp_tensors",
+    "has_sgmv",
+    "lora_a_sgmv_cutlass",
+    "lora_b_sgmv_cutlass",
+    "orient_for_rank",
+    "pad_rank",
+    "segmented_matmul",
+    "use_cutlass_shrink",
+]
+
+
+def add_lora_sgmv_cutlass(
+    y: Tensor,
+    x: Tensor,
+    wa_ptr: Tensor,
+    wb_ptr: Tensor,
+    s_start: Tensor,
+    s_end: Tensor,
+    layer_idx: int,
+    lora_rank: int,
+) -> None:
+    """Adds x A B to each segment of y."""
+    v = lora_a_sgmv_cutlass(x, None, wa_ptr, s_start, s_end, layer_idx, lora_rank)
+    lora_b_sgmv_cutlass(y, v, None, wb_ptr, s_start, s_end, layer_idx)
+
+
+def lora_a_sgmv_cutlass(
+    x: Tensor,
+    tmp: Tensor | None,
+    wa_ptr: Tensor,
+    s_start: Tensor,
+    s_end: Tensor,
+    layer_idx: int,
+    lora_rank: int,
+) -> Tensor:
+    """x A for each segment, and zeros elsewhere."""
+    if lora_rank < 1:
+        raise ValueError(f"lora_rank is {lora_rank}, expected 1 or more")
+    v = x.new_zeros(*x.shape[:-1], lora_rank)
+    torch.ops.qops.segmented_matmul_at(v, x, wa_ptr, s_start, s_end, layer_idx, not _is_turned(lora_rank))
+    return v
+
+
+def lora_b_sgmv_cutlass(
+    y: Tensor, v: Tensor, tmp: Tensor | None, wb_ptr: Tensor, s_start: Tensor, s_end: Tensor, layer_idx: int
+) -> None:
+    """Adds v B to each segment of y."""
+    if v.dtype != y.dtype:  # nothing else says how wide the elements behind the addresses are
+        raise TypeError(f"v has dtype {v.dtype}, but y has {y.dtype}")
+    torch.ops.qops.segmented_matmul_at(y, v, wb_ptr, s_start, s_end, layer_idx, True)
+
+
+def add_lora_a_bgmv(v: Tensor, x: Tensor, wa_T_all: Tensor, indicies: Tensor, layer_idx: int) -> None:
+    """Adds `x[i] @ wa_T_all[indicies[i], layer_idx].T` to row i of v, unless the index is negative."""
+    torch.ops.qops.lora_shrink([v], x, [_layer("wa_T_all", wa_T_all, layer_idx)], indicies)
+
+
+def add_lora_b_bgmv(y: Tensor, v: Tensor, wb_T_all: Tensor, indicies: Tensor, layer_idx: int) -> None:
+    """Adds `v[i] @ wb_T_all[indicies[i], layer_idx].T` to row i of y, unless the index is negative."""
+    torch.ops.qops.lora_expand([y], [v], [_layer("wb_T_all", wb_T_all, layer_idx)], indicies)
+
+
+def segmented_matmul(
+    y: Tensor, x: Tensor, w: Sequence[Tensor], b: Sequence[Tensor | None], s_start: Tensor, s_end: Tensor
+) -> None:
+    """Sets segment i of y to `F.linear(x, w[i], b[i])`."""
+    starts, ends = (torch.as_tensor(s, dtype=torch.int32, device=x.device) for s in (s_start, s_end))
+    torch.ops.qops.segmented_matmul(y, x, list(w), list(b), starts, ends)
+
+
+def _layer(name: str, stack: Tensor, layer_idx: int) -> Tensor:
+    if stack.ndim != 4:
+        raise ValueError(f"{name} has shape {list(stack.shape)}, expected four dimensions")
+    if not 0 <= layer_idx < stack.shape[1]:
+        raise ValueError(f"layer_idx is {layer_idx}, but {name} has {stack.shape[1]} layers")
+    return stack[:, layer_idx]
+
+
+def _is_turned(rank: int) -> bool:
+    return MIN_RANK_CUSTOM <= rank <= MAX_RANK_CUSTOM
+
+
+def orient_for_rank(t: Tensor, rank: int) -> Tensor:
+    """Turns one layer's A from [in, R] to [R, in], for the ranks that the SGMV calls expect so."""
+    return t.transpose(0, 1) if _is_turned(rank) else t
+
+
+def pad_rank(t: Tensor, dim: int, world_size: int) -> Tensor:
+    """Pads `dim` with zeros up to 8 * world_size, and above that to a multiple of 16."""
+    rank, least = t.shape[dim], MIN_SGMV_RANK * world_size
+    missing = least - rank if rank <= least else -rank % SGMV_BLOCK_SIZE
+    if missing == 0:
+        return t
+    shape = list(t.shape)
+    shape[dim] = missing
+    return torch.cat([t, t.new_zeros(shape)], dim)
+
+
+def use_cutlass_shrink(lora_rank: int) -> bool:
+    return lora_rank < MIN_RANK_CUSTOM
+
+
+def has_sgmv() -> bool:
+    return True
+
+
+def get_tmp_expand_size(size: int) -> int:
+    """The bytes of scratch that `size` segments need. The ops use none, and take any `tmp`."""
+    return 0
+
+
+def get_tmp_tensor(device: torch.device | str) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=device)
+
+
+def get_tmp_tensor_for_size(size: int, device: torch.device | str) -> Tensor:
+    return get_tmp_tensor(device)
+
+
+def get_tmp_tensors(nsegments: int, lora_rank: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
+    """Scratch for the shrink and for the expand."""
+    return get_tmp_tensor(device), get_tmp_tensor(device)
