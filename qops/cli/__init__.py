@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from qops.cli.bench import bench
+from qops.cli.bench_lora import lora, lora_decode
 from qops.cli.generate import generate
 from qops.cli.info import info
 
@@ -21,8 +22,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (info, generate, bench):
+for command in (info, generate):
     app.command()(command)
+benchmarks = typer.Typer(callback=bench, invoke_without_command=True)
+benchmarks.command()(lora)
+benchmarks.command()(lora_decode)
+app.add_typer(benchmarks, name="bench")
 
 
 def main(args: Sequence[str] | None = None) -> None:

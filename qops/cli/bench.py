@@ -25,6 +25,7 @@ _DEFAULT_TOKENS = {"cuda": "1,8,16,32,64,128,256,512,1024,4096", "cpu": "1,16,12
 
 
 def bench(
+    context: typer.Context,
     shapes: Annotated[
         str | None,
         typer.Option(
@@ -54,6 +55,10 @@ def bench(
 
     Lists are separated by commas. Every result is checked, and a wrong one fails the run.
     """
+    if name := context.invoked_subcommand:
+        if any(getattr(context.get_parameter_source(p), "name", "") != "DEFAULT" for p in context.params):
+            raise ValueError(f"the options of {name} go after its name")
+        return
     from qops.bench.plot import plot  # matplotlib is an extra
 
     target = options.use_device(device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ import typer
 import qops
 from qops import dispatch
 from qops.cli import options
+from qops.lora.peft import read_adapter
 
 
 def generate(
@@ -21,6 +23,10 @@ def generate(
         str | None, typer.Option(help=f"For a float model: {options.SCHEME_NAMES}.", show_default="int4")
     ] = None,
     group_size: options.GroupSizeOption = None,
+    adapter: Annotated[
+        list[str] | None,
+        typer.Option(help="A LoRA adapter's hub id or folder. Repeat it for an answer from each."),
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
@@ -42,6 +48,8 @@ def generate(
     tokenizer = AutoTokenizer.from_pretrained(model)
     inputs = encode(tokenizer, prompt, chat)
     max_new_tokens = room_for_answer(architecture, inputs, max_new_tokens)
+    adapters = list(dict.fromkeys(adapter or ()))
+    layers, rank = _needs(adapters)
     activations = "auto" if dtype is None and target.type == "cuda" else options.dtype_on(target, dtype)
     try:
         network = qops.from_pretrained(model, config, dtype=activations, device_map=target)
@@ -55,18 +63,50 @@ def generate(
             ) from None
         network = qops.from_pretrained(model, dtype=activations, device_map=target)
 
+    if adapters:
+        if strays := sorted(layers - dict(network.named_modules()).keys()):
+            raise ValueError(f"an adapter is for another model: {model} has no layer {strays[0]}")
+        pool = qops.lora.AdapterPool(network, len(adapters), rank, layers=lambda _, name: name in layers)
+        for path in adapters:
+            pool.load(path, path)
+
     compiled = compile and target.type == "cuda"
     if compiled:
         print("Compiling, which can take a minute or two (--no-compile skips it).", file=sys.stderr)
-    timings = stream(network, tokenizer, inputs, max_new_tokens, temperature, static=compiled)
+    answer = functools.partial(
+        stream, network, tokenizer, inputs, max_new_tokens, temperature, static=compiled
+    )
+    if not adapters:
+        timings = answer()
+    for path in adapters:
+        if len(adapters) > 1:
+            print(f"[{path}]")
+        with pool.use([path]):
+            timings = answer()
 
     rate = timings.tokens_per_second
     speed = "too few to time" if rate is None else f"{rate:.1f} tokens/s"
     mode = "compiled" if compiled else "eager"
     print(f"\nSize:    {_sizes(network)}")
+    if adapters:
+        print(f"LoRA:    {pool}")
     print(f"Speed:   {speed} ({timings.tokens} tokens, the first after {timings.first_token:.2f} s)")
     print(f"Warm-up: {timings.warm_up:.1f} s{' with compilation' if compiled else ''}, not counted above")
     print(f"Ran on:  {options.device_name(target)}, {dispatch.choose(target)[0]} back end, {mode}")
+
+
+def _needs(adapters: list[str]) -> tuple[set[str], int]:
+    """The layers and the rank that a pool must have room for. A bad adapter fails before the model loads."""
+    layers: set[str] = set()
+    rank = 1
+    for path in adapters:
+        try:
+            updates = read_adapter(path).updates
+        except ValueError as error:
+            raise ValueError(f"cannot load the adapter {path}: {error}") from None
+        layers.update(updates)
+        rank = max(rank, *(len(update.a) for update in updates.values()))
+    return layers, rank
 
 
 def _sizes(model: Any) -> str:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import qops
+from tests.lora.adapters import Block, write
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -142,3 +143,19 @@ def test_the_default_model_answers_sensibly(run):
     assert code == 0, err
     assert "Paris" in out
     assert "with 210 layers quantized" in out
+
+
+def test_each_adapter_gives_an_answer(generate, folder, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    write(tmp_path / "a", model, ["model.layers.0.self_attn.v_proj"], rank=20, lora_alpha=200)
+    write(tmp_path / "b", model, ["lm_head"], lora_alpha=0)
+    (bare, _), (first, report) = generate("w1 w2"), generate("w1 w2", "--adapter", tmp_path / "a")
+    assert first != bare and "1 of 1 slots taken, max_rank=20, 1 layers" in report
+    both, _ = generate("w1 w2", "--adapter", tmp_path / "a", "--adapter", tmp_path / "b")
+    assert both == f"[{tmp_path / 'a'}]\n{first}\n[{tmp_path / 'b'}]\n{bare}"
+
+
+def test_an_adapter_for_another_model_is_refused(run, folder, tmp_path):
+    write(tmp_path / "a", Block())
+    code, _, err = run("generate", "--model", folder, "--device", "cpu", "--adapter", tmp_path / "a")
+    assert code == 1 and "an adapter is for another model" in err
