@@ -1,0 +1,118 @@
+// Sorts a window of rows into jobs of up to 16 rows that share an adapter. Every CTA does so for itself, which
+// costs less than another launch would, and all come to the same list.
+#pragma once
+
+#include "../ptx.cuh"
+#include "lora.h"
+
+namespace qops::lora {
+
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kWindow = kThreads;  // a thread routes one row
+constexpr int kJobRows = 16;
+constexpr int kNoSlot = -1;
+
+// Loads past L1, and again each time, because routing is read once before the previous kernel has ended.
+template <class T>
+QOPS_DEVICE T load_fresh(const T* p) {
+  return *static_cast<const volatile T*>(p);
+}
+
+// A row's index as it is stored. Nothing waits for the loads until it is decoded.
+struct Index {
+  int low = kNoSlot, high = 0;
+
+  QOPS_DEVICE int slot(const Problem& p) const { return high == 0 && 0 <= low && low < p.slots ? low : kNoSlot; }
+};
+
+QOPS_DEVICE Index read_index(const Problem& p, int row) {
+  const Routing& r = p.routing;
+  int entry = r.rows_per_entry > 1 ? unsigned(row) / r.rows_per_entry : row;
+  if (r.starts) {
+    entry = -1;
+#pragma unroll 4
+    for (int i = 0; i < r.entries; ++i)
+      if ((load_fresh(r.starts + i) <= row) & (row < load_fresh(r.ends + i))) entry = i;
+  }
+  Index index;
+  if (row < p.m && entry >= 0) {
+    const int* words = static_cast<const int*>(r.slots) + (entry << r.is_int64);
+    index.low = load_fresh(words);
+    if (r.is_int64) index.high = load_fresh(words + 1);
+  }
+  return index;
+}
+
+QOPS_DEVICE int read_rank(const Output& out, int slot) {
+  return slot == kNoSlot ? 0 : out.ranks ? load_fresh(out.ranks + slot) : out.max_rank;
+}
+
+struct Job {
+  int slot, rank, row_count;
+};
+
+// Lives in shared memory. All threads must call each method.
+class JobList {
+ public:
+  // Takes the adapter of this thread's row, and returns the number of jobs.
+  QOPS_DEVICE int build(int slot, int rank) {
+    const int warp = threadIdx.x / 32;
+    const unsigned earlier_lanes = (1u << threadIdx.x % 32) - 1;
+    slots_[threadIdx.x] = slot;
+    ranks_[threadIdx.x] = rank;
+    __syncthreads();
+
+    // The row's place among those with its adapter. Every sixteenth opens a job.
+    int place = __popc(__match_any_sync(~0u, slot) & earlier_lanes);
+    if (rank > 0) {
+#pragma unroll 8
+      for (int i = 0; i < warp * 8; ++i) {
+        const int4 other = reinterpret_cast<const int4*>(slots_)[i];
+        place += (other.x == slot) + (other.y == slot) + (other.z == slot) + (other.w == slot);
+      }
+    }
+    places_[threadIdx.x] = place;
+    const bool opens = rank > 0 && place % kJobRows == 0;
+    const unsigned openers = __ballot_sync(~0u, opens);
+    opened_[warp] = __popc(openers);
+    __syncthreads();
+
+    int count = 0, index = __popc(openers & earlier_lanes);
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) {
+      if (w < warp) index += opened_[w];
+      count += opened_[w];
+    }
+    if (opens) heads_[index] = {slot, rank, place / kJobRows};
+    __syncthreads();
+    return count;
+  }
+
+  // Makes a job the one whose rows `row` returns.
+  QOPS_DEVICE Job select(int index, int own_row) {
+    const Head head = heads_[index];
+    const unsigned place = places_[threadIdx.x] - head.chunk * kJobRows;
+    const bool member = slots_[threadIdx.x] == head.slot && place < kJobRows;
+    if (member) rows_[place] = own_row;
+    return {head.slot, head.rank, __syncthreads_count(member)};
+  }
+
+  // Whether the list was built with these for this thread's row.
+  QOPS_DEVICE bool holds(int slot, int rank) const {
+    return (slots_[threadIdx.x] == slot) & (ranks_[threadIdx.x] == rank);
+  }
+
+  QOPS_DEVICE int own_slot() const { return slots_[threadIdx.x]; }
+  QOPS_DEVICE int row(int i) const { return rows_[i]; }
+
+ private:
+  struct Head {
+    int slot, rank, chunk;
+  };
+
+  alignas(16) int slots_[kWindow];
+  int ranks_[kWindow], places_[kWindow], opened_[kWarps], rows_[kJobRows];
+  Head heads_[kWindow];
+};
+
+}  // namespace qops::lora
