@@ -1,4 +1,4 @@
-set(formats Int4 Int4Fine Int4Offset Int4Wide Int8 Int8Wide Fp8 Fp8Wide Nvfp4 Mxfp4) # as Format in gemm.h
+set(formats Int4 Int4Fine Int4Offset Int4Wide Int8 Int8Wide Fp8 Fp8Wide Nvfp4 Mxfp4 Qqq ChannelA8 GroupA8 GroupFp8) # as in formats.h
 
 # Architectures: TORCH_CUDA_ARCH_LIST, else the local GPUs, else one for each family.
 set(wanted "$ENV{TORCH_CUDA_ARCH_LIST}")
@@ -63,7 +63,9 @@ function(add_kernels name)
   target_sources(qops_cuda PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-add_kernels(small_kernels SOURCES gather.cu partials.cu OPTIONS ${gencodes})
+add_kernels(small_kernels SOURCES gather.cu partials.cu probe.cu quantize_tokens.cu OPTIONS ${gencodes})
+add_kernels(lora_kernels SOURCES lora/fused.cu OPTIONS ${gencodes})
+target_sources(qops_cuda PRIVATE lora/binding.cpp lora/plan.cpp)
 foreach(format IN LISTS formats)
   add_kernels(mma_${format} SOURCES mma_gemm.cu OPTIONS -DQOPS_FORMAT=k${format} ${gencodes})
   if(hopper IN_LIST gencodes)

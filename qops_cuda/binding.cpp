@@ -1,98 +1,101 @@
-// The CUDA kernel of qops::linear, on PyTorch's stable ABI. It is the only file that sees torch headers.
-// qops/ops.py defines the schema, and explains bad input at more length than the checks here do.
-#include <torch/csrc/stable/accelerator.h>
-#include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
-
-#include <algorithm>
+// The CUDA kernels of the GEMM ops. qops/ops.py defines the schemas, and explains bad input at more length
+// than the checks here do. Copies and scratch may be freed as soon as the kernels are queued, because the
+// caching allocator reuses memory in stream order.
 #include <bit>
-#include <optional>
 #include <string_view>
-#include <vector>
 
 #include "linear.h"
+#include "torch_abi.h"
 
 namespace qops {
 namespace {
 
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-using torch::stable::detail::from;
-using torch::stable::detail::to;
-using Optional = std::optional<Tensor>;
+// As PackedWeight.group_size: only one power of two cuts the columns into that many groups.
+int group_shift_of(std::string_view weight_type, int64_t columns, int64_t groups) {
+  if (weight_type == "nvfp4") return 4;
+  if (weight_type == "mxfp4") return 5;
+  if (groups <= 1) return kOneGroupShift;
+  return std::clamp<int>(std::bit_width(uint64_t(ceil_div(columns, groups) - 1)), 5, kOneGroupShift);
+}
 
-// The positions of the op's arguments on the stack.
-enum {
-  kX,
-  kExtent,
-  kCodes,
-  kScales,
-  kZeros,
-  kOffsets,
-  kChannelScales,
-  kOrder,
-  kWeightType,
-  kBias,
-  kTokenScales
+// The arguments that the two GEMM ops share.
+struct Operands {
+  Tensor x, extent, codes, scales;
+  Optional zeros, offsets, channel_scales, order;
+  std::string weight_type;
+  Optional bias, token_scales;
+
+  int device() const { return x.get_device_index(); }
+  int64_t columns() const { return order ? order->numel() : extent.size(1); }
+  bool is_empty() const { return extent.size(0) == 0 || x.numel() == 0; }
+
+  void check_dimensions(int k_multiple) const {
+    require(x.is_cuda(), "x", "is not on the weight's device");
+    require(extent.dim() == 3 && scales.dim() == 2, "extent or scales", "has the wrong number of dimensions");
+    require(x.dim() > 0 && x.sizes().back() == round_up<int64_t>(extent.size(1), k_multiple), "x",
+            "does not have the weight's number of inputs");
+  }
+
+  template <class T, class... Sizes>
+  const T* data(const char* name, Tensor& t, bool must_align, Sizes... sizes) {
+    return dense_data<T>(name, t, device(), std::array{int64_t{sizes}...}, must_align);
+  }
+
+  // Checks every tensor, and describes all of the call but its format, x and y.
+  Gemm describe(const Tensor& like_y) {
+    const int64_t m = x.numel() / x.sizes().back(), n = extent.size(0);
+    require(std::max({m, n, x.sizes().back(), columns()}) < kSizeLimit && columns() > 0, "a size",
+            "is not below 2^30");
+    require(is_float(like_y), "the result", "must be float16, bfloat16 or float32");
+    Gemm g{.m = int(m), .n = int(n), .k = int(round_up<int64_t>(columns(), kBlockInputs))};
+    g.group_shift = group_shift_of(weight_type, columns(), scales.size(0));
+    g.groups = ((columns() - 1) >> g.group_shift) + 1;
+
+    require(codes.scalar_type() == ScalarType::Int, "codes", "must be int32");
+    const int chunk_inputs = weight_type.ends_with("8") ? 32 : 64;
+    g.codes = data<char>("codes", codes, true, g.tiles(), g.k / chunk_inputs, kChunkBytes / 4);
+    auto table = [&](const char* name, Tensor& t, bool bytes) {
+      require(bytes ? element_of(t) == Element::kByte : is_float(t), name, "has the wrong dtype");
+      return Table{data<char>(name, t, true, g.groups, g.padded_n()), element_of(t)};
+    };
+    g.scales = table("scales", scales, weight_type.ends_with("fp4"));
+    require(!zeros || !offsets, "zeros and offsets", "exclude each other");
+    if (zeros) g.zeros = table("zeros", *zeros, true);
+    if (offsets) g.zeros = table("offsets", *offsets, false);
+
+    g.out.type = element_of(like_y);
+    if (channel_scales) {
+      require(element_of(*channel_scales) == Element::kFloat, "channel_scales", "must be float32");
+      g.out.channel_scales = {data<char>("channel_scales", *channel_scales, false, g.padded_n()),
+                              Element::kFloat};
+    }
+    if (token_scales) {
+      require(element_of(*token_scales) == Element::kFloat, "token_scales", "must be float32");
+      g.out.token_scales = dense_data<float>("token_scales", *token_scales, device(),
+                                             {x.sizes().data(), x.sizes().size() - 1}, false);
+    }
+    if (bias) {
+      require(element_of(*bias) == g.out.type, "bias", "must have the dtype of the result");
+      g.out.bias = {data<char>("bias", *bias, false, n), g.out.type};
+    }
+    return g;
+  }
+
+  Tensor run(Loop loop, Gemm g, const Tensor& like_y, const Gather* source) const {
+    std::vector<int64_t> sizes = x.sizes().vec();
+    sizes.back() = g.n;
+    Tensor y = empty(sizes, dtype_of(like_y), device());
+    g.out.y = y.data_ptr();
+    std::vector<Tensor> scratch;
+    run_linear(loop, g, source, current_queue(device()), [&](int64_t bytes) {
+      return scratch.emplace_back(empty(std::array{bytes}, aoti_torch_dtype_uint8(), device())).data_ptr();
+    });
+    return y;
+  }
 };
 
-constexpr int64_t kSizeLimit = 1 << 30;
-
-void require(bool ok, const char* name, const char* complaint) {
-  if (!ok) throw std::invalid_argument(std::string("qops::linear: ") + name + " " + complaint);
-}
-
-Element element_of(const Tensor& t) {
-  switch (t.scalar_type()) {
-    case ScalarType::Byte: return Element::kByte;
-    case ScalarType::Half: return Element::kHalf;
-    case ScalarType::BFloat16: return Element::kBFloat16;
-    case ScalarType::Float: return Element::kFloat;
-    default: return Element::kNone;
-  }
-}
-
-bool is_float(const Tensor& t) { return size_of(element_of(t)) > 1; }
-
-bool is_aligned(const void* p) { return reinterpret_cast<uintptr_t>(p) % 16 == 0; }
-
-// The header's conversion to std::string leaks a copy on every call.
-std::string take_string(StableIValue value) {
-  const auto handle = to<StringHandle>(value);
-  const char* text;
-  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &text));
-  std::string copy = text;
-  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
-  return copy;
-}
-
-Tensor empty(std::span<const int64_t> sizes, int32_t dtype, int device) {
-  std::vector<int64_t> strides(sizes.size(), 1);
-  for (int i = std::ssize(sizes) - 2; i >= 0; --i)
-    strides[i] = strides[i + 1] * std::max<int64_t>(sizes[i + 1], 1);
-  AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
-                                                  aoti_torch_device_type_cuda(), device, &handle));
-  return Tensor(handle);
-}
-
-// The distance between the rows of x as a matrix, if it is one with adjacent columns.
-std::optional<int64_t> row_stride(const Tensor& x) {
-  const auto sizes = x.sizes(), strides = x.strides();
-  const int64_t k = sizes.back();
-  if (k > 1 && strides.back() != 1) return {};
-  int64_t stride = k, rows = 1;
-  for (int i = sizes.size() - 2; i >= 0; rows *= sizes[i--]) {
-    if (sizes[i] == 1) continue;
-    if (rows == 1) stride = strides[i];
-    if (strides[i] != stride * rows) return {};
-  }
-  return stride;
-}
-
-// The fastest decoder that is exact for these tables.
-Format format_of(std::string_view weight_type, const Gemm& g) {
+// The fastest decoder that is exact for these tables. "qqq" has none for 16-bit activations.
+std::optional<Format> format_for_16_bits(std::string_view weight_type, const Gemm& g) {
   using enum Format;
   const bool narrow = g.scales.type == g.activation, offsets = size_of(g.zeros.type) > 1;
   if (weight_type == "int4") {
@@ -101,151 +104,126 @@ Format format_of(std::string_view weight_type, const Gemm& g) {
                                                                                        : kInt4Wide;
   }
   if (weight_type == "int8") return narrow && !offsets ? kInt8 : kInt8Wide;
+  if (weight_type == "qqq") return {};
+  require(weight_type == "fp8" || weight_type == "nvfp4" || weight_type == "mxfp4", "weight_type",
+          "is unknown");
   require(!g.zeros.data, "zeros and offsets", "need integer weights");
-  if (weight_type == "fp8") return narrow ? kFp8 : kFp8Wide;
-  require(weight_type == "nvfp4" || weight_type == "mxfp4", "weight_type", "is unknown");
-  return weight_type == "nvfp4" ? kNvfp4 : kMxfp4;
+  return weight_type == "nvfp4" ? kNvfp4 : weight_type == "mxfp4" ? kMxfp4 : narrow ? kFp8 : kFp8Wide;
 }
 
-// As PackedWeight.group_size: only one power of two cuts the columns into that many groups.
-int group_shift_of(std::string_view weight_type, int64_t columns, int64_t groups) {
-  if (weight_type == "nvfp4") return 4;
-  if (weight_type == "mxfp4") return 5;
-  return groups <= 1
-             ? kOneGroupShift
-             : std::clamp<int>(std::bit_width(uint64_t(ceil_div(columns, groups) - 1)), 5, kOneGroupShift);
+void linear(StableIValue* stack, uint64_t, uint64_t) {
+  Operands a{to<Tensor>(stack[0]),   to<Tensor>(stack[1]),   to<Tensor>(stack[2]),   to<Tensor>(stack[3]),
+             to<Optional>(stack[4]), to<Optional>(stack[5]), to<Optional>(stack[6]), to<Optional>(stack[7]),
+             take_string(stack[8]),  to<Optional>(stack[9]), to<Optional>(stack[10])};
+  auto in_python = [&] {
+    call_python("_qops::linear_in_python", stack, a.x, a.extent, a.codes, a.scales, a.zeros, a.offsets,
+                a.channel_scales, a.order, a.weight_type, a.bias, a.token_scales);
+  };
+  a.check_dimensions(1);
+  require(is_float(a.x), "x", "must be float16, bfloat16 or float32");
+  const DeviceGuard guard(a.device());
+  const std::optional<Loop> loop = choose_loop(a.device());
+  if (!loop || a.is_empty()) return in_python();
+
+  Gemm g = a.describe(a.x);
+  g.activation = element_of(a.x) == Element::kHalf ? Element::kHalf : Element::kBFloat16;
+  const std::optional<Format> format = format_for_16_bits(a.weight_type, g);
+  if (!format) return in_python();
+  g.format = *format;
+
+  if (!row_stride(a.x)) a.x = torch::stable::contiguous(a.x);
+  Gather source{a.x.const_data_ptr(),  element_of(a.x), *row_stride(a.x), g.m,
+                int(a.extent.size(1)), nullptr,         int(a.columns())};
+  if (a.order) {
+    require(a.order->scalar_type() == ScalarType::Int && a.columns() % 4 == 0, "order",
+            "must be whole groups of int32");
+    source.order = a.data<int>("order", *a.order, true, a.columns());
+  }
+  stack[0] = from(a.run(*loop, g, a.x, &source));
 }
 
-// One call. It keeps alive whatever it allocates or copies until the kernels are queued, after which the
-// caching allocator's stream order protects them.
-class Call {
- public:
-  explicit Call(StableIValue* stack)
-      : x_(to<Tensor>(stack[kX])),
-        extent_(to<Tensor>(stack[kExtent])),
-        codes_(to<Tensor>(stack[kCodes])),
-        scales_(to<Tensor>(stack[kScales])),
-        zeros_(to<Optional>(stack[kZeros])),
-        offsets_(to<Optional>(stack[kOffsets])),
-        channel_scales_(to<Optional>(stack[kChannelScales])),
-        order_(to<Optional>(stack[kOrder])),
-        weight_type_(take_string(stack[kWeightType])),
-        bias_(to<Optional>(stack[kBias])),
-        token_scales_(to<Optional>(stack[kTokenScales])),
-        device_(x_.get_device_index()) {}
-
-  Tensor run() {
-    require(x_.is_cuda(), "x", "is not on the weight's device");
-    require(is_float(x_), "x", "must be float16, bfloat16 or float32");
-    require(extent_.dim() == 3 && scales_.dim() == 2, "extent or scales",
-            "has the wrong number of dimensions");
-    const int64_t n = extent_.size(0), k = extent_.size(1);
-    require(x_.dim() > 0 && x_.sizes().back() == k, "x", "does not have the weight's number of inputs");
-    const torch::stable::accelerator::DeviceGuard guard(device_);
-    const std::optional<Loop> loop = choose_loop(device_);
-    if (!loop || n == 0 || x_.numel() == 0) return in_python();
-
-    const int64_t m = x_.numel() / k, columns = order_ ? order_->numel() : k;
-    require(std::max({m, n, k, columns}) < kSizeLimit && columns > 0, "a size", "is not below 2^30");
-    Gemm g = describe_weight(n, columns);
-    g.m = m;
-
-    std::vector<int64_t> y_sizes = x_.sizes().vec();
-    if (token_scales_) {
-      require(token_scales_->scalar_type() == ScalarType::Float, "token_scales", "must be float32");
-      g.out.token_scales =
-          data<float>("token_scales", *token_scales_, {y_sizes.data(), y_sizes.size() - 1}, false);
-    }
-    if (bias_) {
-      require(bias_->scalar_type() == x_.scalar_type(), "bias", "must have the dtype of x");
-      g.out.bias = data<void>("bias", *bias_, std::array{n}, false);
-    }
-    if (order_) {
-      require(order_->scalar_type() == ScalarType::Int && columns % 4 == 0, "order",
-              "must be whole groups of int32");
-    }
-    if (!row_stride(x_)) x_ = torch::stable::contiguous(x_);
-    const Gather source{x_.const_data_ptr(),
-                        element_of(x_),
-                        *row_stride(x_),
-                        g.m,
-                        int(k),
-                        order_ ? data<int>("order", *order_, std::array{columns}) : nullptr,
-                        int(columns)};
-
-    int32_t dtype;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(x_.get(), &dtype));
-    y_sizes.back() = n;
-    Tensor y = empty(y_sizes, dtype, device_);
-    g.out.y = y.data_ptr();
-    g.out.type = source.type;
-
-    void* stream;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_, &stream));
-    std::vector<Tensor> scratch;
-    run_linear(*loop, g, source, Queue{device_, static_cast<cudaStream_t>(stream)}, [&](int64_t bytes) {
-      return scratch.emplace_back(empty(std::array{bytes}, aoti_torch_dtype_uint8(), device_)).data_ptr();
-    });
-    return y;
+// Also moves scales that need not be applied group by group to the epilogue, which keeps the sums exact.
+std::optional<Format> format_for_8_bits(std::string_view weight_type, Loop loop, Gemm& g) {
+  using enum Format;
+  const bool integers = g.activation == Element::kInt8;
+  if (weight_type == "qqq" && integers && g.scales.type == Element::kHalf) return kQqq;
+  if (weight_type != "int4") return {};
+  if (integers && g.groups == 1 && !g.out.channel_scales.data) {
+    std::swap(g.scales, g.out.channel_scales);
+    return kChannelA8;
   }
+  if (loop != Loop::kWgmma || g.group_shift < 7) return {};
+  return integers ? kGroupA8 : kGroupFp8;
+}
 
- private:
-  Gemm describe_weight(int64_t n, int64_t columns) {
-    Gemm g{.n = int(n), .k = int(round_up<int64_t>(columns, kBlockInputs))};
-    g.group_shift = group_shift_of(weight_type_, columns, scales_.size(0));
-    g.groups = ((columns - 1) >> g.group_shift) + 1;
-    g.activation = element_of(x_) == Element::kHalf ? Element::kHalf : Element::kBFloat16;
+void linear_a8(StableIValue* stack, uint64_t, uint64_t) {
+  Operands a{.x = to<Tensor>(stack[0]),
+             .extent = to<Tensor>(stack[2]),
+             .codes = to<Tensor>(stack[3]),
+             .scales = to<Tensor>(stack[4]),
+             .channel_scales = to<Optional>(stack[5]),
+             .weight_type = take_string(stack[6]),
+             .bias = to<Optional>(stack[7]),
+             .token_scales = to<Tensor>(stack[1])};
+  auto in_python = [&] {
+    call_python("_qops::linear_a8_in_python", stack, a.x, *a.token_scales, a.extent, a.codes, a.scales,
+                a.channel_scales, a.weight_type, a.bias);
+  };
+  a.check_dimensions(kRowBytes);
+  const Element type = element_of(a.x);
+  require(type == Element::kInt8 || type == Element::kE4m3, "x", "must be int8 or float8_e4m3fn");
+  const DeviceGuard guard(a.device());
+  const std::optional<Loop> loop = choose_loop(a.device());
+  if (!loop || a.is_empty()) return in_python();
 
-    auto table = [&](const char* name, Tensor& t, bool bytes) {
-      require(bytes ? element_of(t) == Element::kByte : is_float(t), name, "has the wrong dtype");
-      return Table{data<char>(name, t, std::array<int64_t, 2>{g.groups, g.padded_n()}), element_of(t)};
-    };
-    g.scales = table("scales", scales_, weight_type_.ends_with("fp4"));
-    require(!zeros_ || !offsets_, "zeros and offsets", "exclude each other");
-    if (zeros_) g.zeros = table("zeros", *zeros_, true);
-    if (offsets_) g.zeros = table("offsets", *offsets_, false);
-    g.format = format_of(weight_type_, g);
+  Gemm g = a.describe(a.extent);
+  g.activation = type;
+  const std::optional<Format> format = format_for_8_bits(a.weight_type, *loop, g);
+  if (!format) return in_python();
+  g.format = *format;
+  require(info(g.format).scales_sums || a.columns() < kExactInputs, "the weight",
+          "has too many inputs for exact int32 sums");
 
-    require(codes_.scalar_type() == ScalarType::Int, "codes", "must be int32");
-    g.codes =
-        data<char>("codes", codes_,
-                   std::array<int64_t, 3>{g.tiles(), g.k / info(g.format).chunk_inputs(), kChunkBytes / 4});
-    if (channel_scales_) {
-      require(element_of(*channel_scales_) == Element::kFloat, "channel_scales", "must be float32");
-      g.out.channel_scales =
-          data<float>("channel_scales", *channel_scales_, std::array<int64_t, 1>{g.padded_n()}, false);
-    }
-    return g;
+  const std::vector<int64_t> sizes = a.x.sizes().vec();
+  g.x = dense_data<char>("x", a.x, a.device(), sizes);
+  g.x_stride = sizes.back();
+  stack[0] = from(a.run(*loop, g, a.extent, nullptr));
+}
+
+void quantize_tokens_op(StableIValue* stack, uint64_t, uint64_t) {
+  Tensor x = to<Tensor>(stack[0]);
+  const auto dtype = to<ScalarType>(stack[1]);
+  require(x.dim() > 0 && is_float(x), "x", "must be [..., K] of float16, bfloat16 or float32");
+  const bool integers = dtype == ScalarType::Char;
+  require(integers || dtype == ScalarType::Float8_e4m3fn, "dtype", "must be int8 or float8_e4m3fn");
+  const int device = x.get_device_index();
+  const DeviceGuard guard(device);
+  if (!choose_loop(device) || x.numel() == 0)
+    return call_python("_qops::quantize_tokens_in_python", stack, x, dtype);
+
+  std::vector<int64_t> sizes = x.sizes().vec();
+  const int64_t k = sizes.back(), m = x.numel() / k;
+  require(std::max(m, k) < kSizeLimit, "a size", "is not below 2^30");
+  const std::optional<int64_t> stride = row_stride(x);
+  if (!stride || *stride % 8 != 0 || k % 8 != 0 || !is_aligned(x.const_data_ptr())) {
+    x = torch::stable::contiguous(torch::stable::pad(x, {0, round_up<int64_t>(k, 8) - k}));
   }
+  sizes.back() = round_up<int64_t>(k, kRowBytes);
+  const Tensor codes =
+      empty(sizes, integers ? aoti_torch_dtype_int8() : aoti_torch_dtype_float8_e4m3fn(), device);
+  const Tensor scales = empty({sizes.data(), sizes.size() - 1}, aoti_torch_dtype_float32(), device);
+  quantize_tokens({x.const_data_ptr(), element_of(x), *row_stride(x), int(m), int(x.sizes().back()),
+                   element_of(codes), codes.data_ptr(), static_cast<float*>(scales.data_ptr())},
+                  current_queue(device));
+  stack[0] = from(codes);
+  stack[1] = from(scales);
+}
 
-  // The data of a tensor that must have these sizes. One that lies awkwardly is replaced by a copy.
-  template <class T>
-  const T* data(const char* name, Tensor& t, std::span<const int64_t> sizes, bool must_align = true) {
-    require(t.is_cuda() && t.get_device_index() == device_, name, "is not on the device of x");
-    require(std::ranges::equal(t.sizes(), sizes), name, "has the wrong shape");
-    if (!t.is_contiguous()) t = torch::stable::contiguous(t);
-    if (must_align && !is_aligned(t.const_data_ptr())) t = torch::stable::clone(t);
-    return static_cast<const T*>(t.const_data_ptr());
-  }
-
-  Tensor in_python() const {
-    StableIValue stack[] = {from(x_),           from(extent_),  from(codes_),          from(scales_),
-                            from(zeros_),       from(offsets_), from(channel_scales_), from(order_),
-                            from(weight_type_), from(bias_),    from(token_scales_)};
-    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("_qops::linear_in_python", "", stack, TORCH_ABI_VERSION));
-    return to<Tensor>(stack[0]);
-  }
-
-  Tensor x_, extent_, codes_, scales_;
-  Optional zeros_, offsets_, channel_scales_, order_;
-  std::string weight_type_;
-  Optional bias_, token_scales_;
-  int device_;
-};
-
-void linear(StableIValue* stack, uint64_t, uint64_t) { stack[0] = from(Call(stack).run()); }
-
-STABLE_TORCH_LIBRARY_IMPL(qops, CUDA, library) { library.impl("linear", &linear); }
+STABLE_TORCH_LIBRARY_IMPL(qops, CUDA, library) {
+  library.impl("linear", &linear);
+  library.impl("linear_a8", &linear_a8);
+  library.impl("quantize_tokens", &quantize_tokens_op);
+}
 
 }  // namespace
 }  // namespace qops
@@ -255,7 +233,7 @@ STABLE_TORCH_LIBRARY_IMPL(qops, CUDA, library) { library.impl("linear", &linear)
 extern "C" {
 
 int qops_loop_runs(int loop, int device) {
-  const torch::stable::accelerator::DeviceGuard guard(device);
+  const qops::DeviceGuard guard(device);
   return qops::loop_runs(qops::Loop(loop), device);
 }
 
@@ -269,10 +247,15 @@ const qops::Tile* qops_tile(int loop, size_t index) {
   return index < tiles.size() ? &tiles[index] : nullptr;
 }
 
+void qops_describe_gpu(int device, qops::Gpu* gpu) {
+  const qops::DeviceGuard guard(device);
+  *gpu = qops::probe_device(device).value().gpu;
+}
+
 // Writes the choices that a call would make over `tuning`. Returns 0 if what was forced there cannot run.
 int qops_plan(const qops::Workload* work, qops::Tuning* tuning) {
   const auto plan = qops::make_plan(*work, *tuning);
-  if (plan) *tuning = {plan->tile, plan->split, plan->stages, plan->prefetch, plan->flags};
+  if (plan) *tuning = {plan->tile, plan->split, plan->stages, tuning->prefetch, plan->pair};
   return plan.has_value();
 }
 

@@ -11,8 +11,6 @@
 // Every step but the last is exact, so an operand is the dequantized weight, rounded once.
 #pragma once
 
-#include <tuple>
-
 #include "gemm.h"
 #include "pairs.cuh"
 
@@ -183,19 +181,5 @@ class Mxfp4Decoder {
  private:
   Pair<T> scale_;
 };
-
-// In the order of Format.
-template <class T, Format kFormat>
-using Decoder =
-    std::tuple_element_t<int(kFormat), std::tuple<ScaleDecoder<T, Integers<T, 4>>,       // kInt4
-                                                  ScaleDecoder<T, Integers<T, 4>>,       // kInt4Fine
-                                                  OffsetDecoder<T>,                      // kInt4Offset
-                                                  WideDecoder<T, Integers<T, 4>, true>,  // kInt4Wide
-                                                  ScaleDecoder<T, Integers<T, 8>>,       // kInt8
-                                                  WideDecoder<T, Integers<T, 8>, true>,  // kInt8Wide
-                                                  ScaleDecoder<T, E4m3s<T>>,             // kFp8
-                                                  WideDecoder<T, E4m3s<T>, false>,       // kFp8Wide
-                                                  Nvfp4Decoder<T>,                       // kNvfp4
-                                                  Mxfp4Decoder<T>>>;                     // kMxfp4
 
 }  // namespace qops

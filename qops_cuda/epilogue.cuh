@@ -5,100 +5,144 @@
 
 namespace qops {
 
-// Finishes the sums of two neighbouring channels. Construct it early, to hide the latency of its loads.
-template <class T>
+QOPS_DEVICE float element_or(float otherwise, Table table, int i) {
+  if (!table.data) return otherwise;
+  if (table.type == Element::kFloat) return reinterpret_cast<const float*>(table.data)[i];
+  const uint16_t bits = reinterpret_cast<const uint16_t*>(table.data)[i];
+  return table.type == Element::kHalf ? float(__ushort_as_half(bits)) : float(__ushort_as_bfloat16(bits));
+}
+
+// Finishes the sums of two neighbouring channels.
 class ChannelPair {
  public:
   ChannelPair() = default;
 
-  QOPS_DEVICE ChannelPair(const Output& out, int n, int channel, float result_scale) : channel_(channel) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int c = min(channel + i, n - 1);
-      scale_[i] = out.channel_scales ? out.channel_scales[c] * result_scale : result_scale;
-      bias_[i] = !out.bias                     ? 0
-                 : out.type == Element::kFloat ? static_cast<const float*>(out.bias)[c]
-                                               : float(static_cast<const T*>(out.bias)[c]);
-    }
+  QOPS_DEVICE ChannelPair(const Gemm& g, int channel, float result_scale) : channel_(channel) {
+    const int first = min(channel, g.n - 1), second = min(channel + 1, g.n - 1);
+    scale_ = {element_or(1, g.out.channel_scales, first) * result_scale,
+              element_or(1, g.out.channel_scales, second) * result_scale};
+    bias_ = {element_or(0, g.out.bias, first), element_or(0, g.out.bias, second)};
   }
 
-  // The usual case, where the two results leave in one aligned word. A warp's 8 words for a token fill a
-  // 32-byte sector.
-  QOPS_DEVICE static bool is_plain(const Output& out, int n) {
-    return out.type != Element::kFloat && n % 2 == 0 && !out.token_scales;
+  QOPS_DEVICE int channel() const { return channel_; }
+
+  QOPS_DEVICE float2 finish(float first, float second, float token_scale) const {
+    return {fmaf(first * token_scale, scale_.x, bias_.x), fmaf(second * token_scale, scale_.y, bias_.y)};
   }
 
-  template <bool kPlain>
-  QOPS_DEVICE void store(const Output& out, int m, int n, int token, float first, float second) const {
-    if (token >= m || channel_ >= n) return;
-    const int64_t at = int64_t{token} * n + channel_;
-    const float token_scale = !kPlain && out.token_scales ? out.token_scales[token] : 1;
-    const float2 v = {fmaf(first * token_scale, scale_[0], bias_[0]),
-                      fmaf(second * token_scale, scale_[1], bias_[1])};
-    auto one_by_one = [&](auto* y, auto pair) {
-      y[at] = pair.x;
-      if (channel_ + 1 < n) y[at + 1] = pair.y;
+  // Two 16-bit results. A warp's 8 such words for one token fill a 32-byte sector.
+  QOPS_DEVICE static uint32_t word(float2 v, Element type) {
+    return type == Element::kHalf ? bits_of(round_pair<half>(v)) : bits_of(round_pair<bfloat16>(v));
+  }
+
+  // For any output. `row` is the token, unless y holds several planes of partial sums.
+  QOPS_DEVICE void store(const Gemm& g, int row, float first, float second) const {
+    if (channel_ >= g.n) return;
+    const float2 v = finish(first, second, g.out.token_scales ? g.out.token_scales[row] : 1);
+    const int64_t at = int64_t{row} * g.n + channel_;
+    auto write = [&](auto* y, auto pair) {
+      if (g.n % 2 == 0) {
+        *reinterpret_cast<decltype(pair)*>(y + at) = pair;
+      } else {
+        y[at] = pair.x;
+        if (channel_ + 1 < g.n) y[at + 1] = pair.y;
+      }
     };
-    if constexpr (kPlain) {
-      const Pair<T> pair = round_pair<T>(v);
-      *reinterpret_cast<uint32_t*>(static_cast<T*>(out.y) + at) = reinterpret_cast<const uint32_t&>(pair);
-    } else if (out.type == Element::kFloat) {
-      one_by_one(static_cast<float*>(out.y), v);
+    if (g.out.type == Element::kFloat) {
+      write(static_cast<float*>(g.out.y), v);
     } else {
-      one_by_one(static_cast<T*>(out.y), round_pair<T>(v));
+      const uint32_t bits = word(v, g.out.type);
+      write(static_cast<uint16_t*>(g.out.y), ushort2{uint16_t(bits), uint16_t(bits >> 16)});
     }
   }
 
  private:
   int channel_;
-  float scale_[2], bias_[2];
+  float2 scale_, bias_;
 };
 
 // A lane's share of one tile of y.
-template <class T, Tile kTile>
+template <class Config>
 class Epilogue {
+  static constexpr Tile kTile = Config::kTile;
+
  public:
-  QOPS_DEVICE Epilogue(const Output& out, int m, int n, Corner corner, Seat<kTile> seat, float result_scale)
-      : out_(out),
-        m_(m),
-        n_(n),
-        token_(corner.token + seat.token(0)),
-        quads_(min(kTile.quads(), ceil_div(m - corner.token, 8))) {
+  // Call this before the main loop, and the constructor after it: the loop has no registers to spare.
+  QOPS_DEVICE static void prefetch(const Gemm& g, Region region) {
+    const int channel = region.channel + threadIdx.x, token = region.token + threadIdx.x;
+    if (threadIdx.x < kTile.channels() && channel < g.n) {
+      for (const Table& t : {g.out.bias, g.out.channel_scales}) {
+        if (t.data) ptx::prefetch_to_l1(t.data + int64_t{channel} * size_of(t.type));
+      }
+    }
+    if (g.out.token_scales && token < region.token_end) ptx::prefetch_to_l1(g.out.token_scales + token);
+  }
+
+  // `plane` moves the rows down, for a CTA that writes partial sums.
+  QOPS_DEVICE Epilogue(const Gemm& g, Region region, Seat<kTile> seat, int plane = 0)
+      : g_(g),
+        row_(plane * g.m + region.token + seat.first_token()),
+        tokens_(region.token_end - region.token),
+        own_tokens_(tokens_ - seat.first_token()) {
 #pragma unroll
     for (int s = 0; s < kTile.strips; ++s)
-      pairs_[s] = {out, n, corner.channel + seat.channel(s), result_scale};
+      pairs_[s] = {g, region.channel + seat.channel(s), Config::Decoder::kResultScale};
   }
 
   // How many of the tile's quads hold any token.
-  QOPS_DEVICE int quads() const { return quads_; }
+  QOPS_DEVICE int quads() const { return ceil_div(tokens_, 8); }
 
-  QOPS_DEVICE void store(int s, int quad, float4 sum) const {
-    ChannelPair<T>::is_plain(out_, n_) ? store_as<true>(s, quad, sum) : store_as<false>(s, quad, sum);
+  QOPS_DEVICE bool is_plain() const { return g_.has_plain_output(); }
+
+  // For any output. From here on, a token counts from the lane's first.
+  QOPS_DEVICE void store(int s, int quad, typename Config::Quad sum) const {
+    if (quad * 8 < own_tokens_) pairs_[s].store(g_, row_ + quad * 8, sum.x, sum.z);
+    if (quad * 8 + 1 < own_tokens_) pairs_[s].store(g_, row_ + quad * 8 + 1, sum.y, sum.w);
   }
 
-  QOPS_DEVICE void store(const Sums<kTile>& sums) const {
-    ChannelPair<T>::is_plain(out_, n_) ? store_as<true>(sums) : store_as<false>(sums);
+  // The rest serves only a plain output, which keeps it short enough to unroll.
+
+  // Load these well before any store: a load waits behind the stores that are ahead of it.
+  QOPS_DEVICE float2 token_scales(int quad) const {
+    if constexpr (Config::kInfo.x_bytes == 2) return {1, 1};
+    return {g_.out.token_scales[min(row_ + quad * 8, g_.m - 1)],
+            g_.out.token_scales[min(row_ + quad * 8 + 1, g_.m - 1)]};
   }
 
- private:
-  template <bool kPlain>
-  QOPS_DEVICE void store_as(int s, int quad, float4 sum) const {
-    pairs_[s].template store<kPlain>(out_, m_, n_, token_ + quad * 8, sum.x, sum.z);
-    pairs_[s].template store<kPlain>(out_, m_, n_, token_ + quad * 8 + 1, sum.y, sum.w);
+  // Calls `take(s, token, word)` with the two 16-bit results for each of a quad's two tokens.
+  template <class Take>
+  QOPS_DEVICE void for_each_word(int s, int quad, typename Config::Quad sum, float2 token_scales,
+                                 Take take) const {
+    const Element type = Config::kInfo.x_bytes == 1 ? g_.out.type : Config::kActivation;
+    take(s, quad * 8, ChannelPair::word(pairs_[s].finish(sum.x, sum.z, token_scales.x), type));
+    take(s, quad * 8 + 1, ChannelPair::word(pairs_[s].finish(sum.y, sum.w, token_scales.y), type));
   }
 
-  template <bool kPlain>
-  QOPS_DEVICE void store_as(const Sums<kTile>& sums) const {
+  template <class Take>
+  QOPS_DEVICE void for_each_word(const typename Config::Sums& sums, Take take) const {
+    constexpr int kAtOnce = std::min(kTile.quads(), 8);
+    float2 scales[kAtOnce];
 #pragma unroll
     for (int quad = 0; quad < kTile.quads(); ++quad) {
 #pragma unroll
-      for (int s = 0; s < kTile.strips; ++s) store_as<kPlain>(s, quad, sums[s][quad]);
+      for (int i = 0; i < kAtOnce && quad % kAtOnce == 0; ++i) scales[i] = token_scales(quad + i);
+#pragma unroll
+      for (int s = 0; s < kTile.strips; ++s)
+        for_each_word(s, quad, sums[s][quad], scales[quad % kAtOnce], take);
     }
   }
 
-  const Output& out_;
-  int m_, n_, token_, quads_;
-  ChannelPair<T> pairs_[kTile.strips];
+  QOPS_DEVICE void store_word(int s, int token, uint32_t word) const {
+    const int64_t first = int64_t{row_} * g_.n + pairs_[0].channel();
+    uint16_t* const place =
+        static_cast<uint16_t*>(g_.out.y) + first + int64_t{token} * g_.n + s * kTile.warps_n * kStripChannels;
+    ptx::store_if(token < own_tokens_ && pairs_[s].channel() < g_.n, place, word);
+  }
+
+ private:
+  const Gemm& g_;
+  int row_, tokens_, own_tokens_;
+  ChannelPair pairs_[kTile.strips];
 };
 
 }  // namespace qops

@@ -66,10 +66,4 @@ void gather(const Gather& g, Queue queue) {
   }
 }
 
-bool has_code_for_device() {
-  cudaFuncAttributes attributes;
-  cudaFuncGetAttributes(&attributes, gather_columns<uint16_t, uint16_t, false>);
-  return cudaGetLastError() == cudaSuccess;
-}
-
 }  // namespace qops

@@ -11,7 +11,8 @@ namespace qops {
 
 struct Shape {
   dim3 ctas;
-  int threads, shared_bytes = 0, cluster = 1;  // clusters lie along y
+  int threads, shared_bytes = 0;
+  int cluster = 1, pair = 1;  // the cluster's size along y, and along x
 };
 
 // Launches a kernel that may use up to `kSharedLimit` bytes, letting it start before its predecessor ends.
@@ -35,26 +36,11 @@ void launch(Shape shape, Queue queue, const Args&... args) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.cluster > 1) {
+  if (shape.cluster * shape.pair > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {1, unsigned(shape.cluster), 1};
+    attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.pair), unsigned(shape.cluster), 1};
   }
   check(cudaLaunchKernelEx(&config, kKernel, args...));
-}
-
-// Turns a run-time activation type and index below kCount into `f(T{}, integral_constant)`.
-template <int kCount, class F>
-void with_variant(Element activation, int index, F f) {
-  auto with_index = [&](auto t) {
-    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-      ((index == kIndex ? f(t, std::integral_constant<int, kIndex>{}) : void()), ...);
-    }(std::make_integer_sequence<int, kCount>{});
-  };
-#ifdef QOPS_BF16_ONLY
-  with_index(bfloat16{});
-#else
-  activation == Element::kHalf ? with_index(half{}) : with_index(bfloat16{});
-#endif
 }
 
 }  // namespace qops

@@ -29,8 +29,15 @@ void sum_partials(const float* partials, int split, const Gemm& g, Queue queue);
 
 void gather(const Gather& g, Queue queue);
 
-// Whether the library holds machine code for the current device.
-bool has_code_for_device();
+void quantize_tokens(const TokenQuantization& q, Queue queue);
+
+struct Device {
+  bool is_hopper;
+  Gpu gpu;
+};
+
+// Empty if the library cannot run on that device, which must be PyTorch's current one.
+std::optional<Device> probe_device(int index);
 
 inline void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(std::string("qops: ") + cudaGetErrorString(error));

@@ -6,21 +6,10 @@
 namespace qops {
 namespace {
 
-struct Device {
-  int major, sms;
-  bool has_code;
-};
-
-const Device& device_at(int index) {
-  static Device devices[kMaxDevices];
+const std::optional<Device>& device_at(int index) {
+  static std::optional<Device> devices[kMaxDevices];
   static std::once_flag asked[kMaxDevices];
-  std::call_once(asked[index], [&] {
-    // A driver too old for this runtime fails here, and the call goes to another back end.
-    Device& d = devices[index];
-    d.has_code = cudaSetDevice(index) == cudaSuccess && has_code_for_device();
-    cudaDeviceGetAttribute(&d.major, cudaDevAttrComputeCapabilityMajor, index);
-    cudaDeviceGetAttribute(&d.sms, cudaDevAttrMultiProcessorCount, index);
-  });
+  std::call_once(asked[index], [&] { devices[index] = probe_device(index); });
   return devices[index];
 }
 
@@ -38,6 +27,17 @@ void launch_loop(Loop loop, const Gemm& g, const Plan& plan, Queue queue) {
   launch_loop(loop, g, plan, queue, std::make_integer_sequence<int, int(Format::kCount)>{});
 }
 
+// The search takes a few microseconds, and a model repeats a few shapes.
+std::optional<Plan> plan_for(const Workload& work) {
+  if (tuning != Tuning{}) return make_plan(work, tuning);
+  thread_local std::pair<Workload, std::optional<Plan>> recent[32];
+  thread_local unsigned misses = 0;
+  for (const auto& [seen, plan] : recent) {
+    if (seen == work) return plan;
+  }
+  return (recent[misses++ % std::size(recent)] = {work, make_plan(work, tuning)}).second;
+}
+
 bool is_readable_in_place(const Gather& s) {
   const bool aligned = reinterpret_cast<uintptr_t>(s.x) % 16 == 0 && s.x_stride % 8 == 0;
   return aligned && !s.order && size_of(s.type) == 2 && s.k % kBlockInputs == 0 && s.x_stride >= s.k;
@@ -46,8 +46,8 @@ bool is_readable_in_place(const Gather& s) {
 }  // namespace
 
 bool loop_runs(Loop loop, int index) {
-  const Device& device = device_at(index);
-  return device.has_code && (loop == Loop::kMma || (QOPS_WITH_WGMMA && device.major == 9));
+  const std::optional<Device>& device = device_at(index);
+  return device && (loop == Loop::kMma || (QOPS_WITH_WGMMA && device->is_hopper));
 }
 
 std::optional<Loop> choose_loop(int device) {
@@ -58,19 +58,21 @@ std::optional<Loop> choose_loop(int device) {
   return {};
 }
 
-void run_linear(Loop loop, Gemm g, Gather source, Queue queue, const Allocate& allocate) {
-  const auto plan = make_plan({loop, g.format, g.m, g.n, g.k, device_at(queue.device).sms}, tuning);
-  if (!plan) throw std::invalid_argument("qops::linear: no tile fits this call, or not the forced one");
+void run_linear(Loop loop, Gemm g, const Gather* source, Queue queue, const Allocate& allocate) {
+  const auto plan =
+      plan_for({loop, g.format, g.m, g.n, g.k, g.has_plain_output(), device_at(queue.device)->gpu});
+  if (!plan) throw std::invalid_argument("qops: no tile fits this call, or not the forced one");
   check(cudaSetDevice(queue.device));  // a new thread has no context yet, and tensor maps need one
 
-  if (is_readable_in_place(source)) {
-    g.x = static_cast<const char*>(source.x);
-    g.x_stride = source.x_stride * 2;
-  } else {
+  if (source && is_readable_in_place(*source)) {
+    g.x = static_cast<const char*>(source->x);
+    g.x_stride = source->x_stride * 2;
+  } else if (source) {
     g.x_stride = int64_t{g.k} * 2;
-    source.out = allocate(g.m * g.x_stride);
-    g.x = static_cast<const char*>(source.out);
-    gather(source, queue);
+    Gather copy = *source;
+    copy.out = allocate(g.m * g.x_stride);
+    g.x = static_cast<const char*>(copy.out);
+    gather(copy, queue);
   }
 
   if (loop == Loop::kMma && plan->split > 1) {

@@ -21,7 +21,7 @@ std::optional<Loop> choose_loop(int device);
 // Returns device memory that stays valid for the work that the call queues.
 using Allocate = std::function<void*(int64_t bytes)>;
 
-// Takes `g` without its x, which it reads from `source`, in place if it can.
-void run_linear(Loop loop, Gemm g, Gather source, Queue queue, const Allocate& allocate);
+// With a `source`, `g` comes without its x, which is read from there: in place, if it can be.
+void run_linear(Loop loop, Gemm g, const Gather* source, Queue queue, const Allocate& allocate);
 
 }  // namespace qops

@@ -13,21 +13,17 @@ namespace qops {
 namespace {
 
 constexpr int kPieceBytes = 16;  // of one cp.async
-constexpr int kRowBytes = kBlockInputs * 2;
-constexpr int kRowPieces = kRowBytes / kPieceBytes;
-
-// The 128-byte swizzle, which lets ldmatrix read one piece of eight tokens from eight different banks.
-QOPS_DEVICE int swizzled(int token, int piece) {
-  return token * kRowBytes + (piece ^ token % 8) * kPieceBytes;
-}
 
 // A thread's share of the copies. Its pieces keep their places from stage to stage, so all but one addition
 // for each is done before the loop.
-template <Format kFormat, Tile kTile>
+template <class Config>
 class Copier {
-  static constexpr StageLayout kStage = stage_layout(kTile, kFormat);
-  static constexpr int kThreads = kTile.warps() * 32, kChunkInputs = info(kFormat).chunk_inputs();
-  static constexpr int kTokenPieces = kTile.inputs() / 8, kTokensAtOnce = kThreads / kTokenPieces;
+  static constexpr Tile kTile = Config::kTile;
+  static constexpr FormatInfo kInfo = Config::kInfo;
+  static constexpr StageLayout kStage = Config::kStage;
+  static constexpr int kThreads = kTile.warps() * 32, kChunkInputs = kInfo.chunk_inputs();
+  static constexpr int kPieceInputs = kPieceBytes / kInfo.x_bytes, kRowPieces = kRowBytes / kPieceBytes;
+  static constexpr int kTokenPieces = kTile.inputs() / kPieceInputs, kTokensAtOnce = kThreads / kTokenPieces;
   static constexpr int kChunks = kTile.inputs() / kChunkInputs;
   static constexpr int kChunkPieces = std::min(kTile.channels(), kTileChannels) / kStripChannels * 32;
   static constexpr int kChunksAtOnce = kThreads / kChunkPieces;
@@ -38,21 +34,20 @@ class Copier {
     const char* source;  // in group 0; null if the thread has no piece
     int group, pitch;
   };
-  static_assert(ceil_div(kTile.inputs(), info(kFormat).group_inputs) * kTile.channels() *
-                    info(kFormat).scale_bytes <=
+  static_assert(ceil_div(kTile.inputs(), kInfo.group_inputs) * kTile.channels() * kInfo.scale_bytes <=
                 kThreads * kPieceBytes);
 
  public:
-  QOPS_DEVICE Copier(const Gemm& g, Corner corner)
+  QOPS_DEVICE Copier(const Gemm& g, Region region)
       : g_(g),
-        tokens_(min(g.m - corner.token, kTile.tokens)),
-        tiles_(g.tiles() - corner.channel / kTileChannels - own_tile()),
-        x_(g.x + (corner.token + token()) * g.x_stride + x_piece() * kPieceBytes),
-        codes_(codes_at<kFormat>(g, corner.channel / kTileChannels + own_tile(), chunk() * kChunkInputs) +
-               corner.channel % kTileChannels / kStripChannels * kStripBytes +
+        tokens_(region.token_end - region.token),
+        tiles_(g.tiles() - region.channel / kTileChannels - own_tile()),
+        x_(g.x + (region.token + token()) * g.x_stride + x_piece() * kPieceBytes),
+        codes_(codes_at<Config>(g, region.channel / kTileChannels + own_tile(), chunk() * kChunkInputs) +
+               region.channel % kTileChannels / kStripChannels * kStripBytes +
                threadIdx.x % kChunkPieces * kPieceBytes),
-        scales_(piece_of(g.scales, corner.channel)),
-        zeros_(piece_of(g.zeros, corner.channel)) {}
+        scales_(piece_of(g.scales, region.channel)),
+        zeros_(piece_of(g.zeros, region.channel)) {}
 
   QOPS_DEVICE void copy(char* stage, int k) const {
     const int inputs = g_.k - k;
@@ -64,12 +59,12 @@ class Copier {
       const bool inside = tile < tiles_ && chunk() * kChunkInputs + input < inputs;
       ptx::copy_16_bytes_if(inside, in_order + kStage.codes + i * kChunkPieces * kPieceBytes, source);
     }
-    copy_table(in_order + kStage.scales, scales_, k);
-    if constexpr (info(kFormat).zero_bytes > 0) copy_table(in_order + kStage.zeros, zeros_, k);
+    if constexpr (kInfo.scale_bytes > 0) copy_table(in_order + kStage.scales, scales_, k);
+    if constexpr (kInfo.zero_bytes > 0) copy_table(in_order + kStage.zeros, zeros_, k);
 
     char* const block = stage + x_piece() / kRowPieces * kTile.tokens * kRowBytes;
-    const int tokens = x_piece() * 8 < inputs ? tokens_ : 0;
-    const char* source = x_ + k * 2;
+    const int tokens = x_piece() * kPieceInputs < inputs ? tokens_ : 0;
+    const char* source = x_ + int64_t{k} * kInfo.x_bytes;
 #pragma unroll
     for (int i = 0; i < kTile.tokens; i += kTokensAtOnce, source += kTokensAtOnce * g_.x_stride) {
       char* const place = block + swizzled(token() + i % 8, x_piece() % kRowPieces) + i / 8 * 8 * kRowBytes;
@@ -104,20 +99,21 @@ class Copier {
 };
 
 // A warp's step of a stage, of which `inputs` are inside k.
-template <class T, Format kFormat, Tile kTile>
-QOPS_DEVICE void multiply(Sums<kTile>& sums, const char* stage, int inputs,
-                          WeightReader<T, kFormat, kTile>& weights, Seat<kTile> seat) {
+template <class Config, Tile kTile>
+QOPS_DEVICE void multiply(typename Config::Sums& sums, const char* stage, int inputs,
+                          WeightReader<Config>& weights, Seat<kTile> seat) {
+  constexpr int kFragmentInputs = Config::kInfo.fragment_inputs();
   if (inputs <= 0) return;
   weights.open(stage);
-  const char* const x = stage + seat.warp_k * kTile.step * kTile.tokens * sizeof(T);
 #pragma unroll
-  for (int k = 0; k < kTile.step; k += 32) {
+  for (int k = 0; k < kTile.step; k += 2 * kFragmentInputs) {
     if (k > 0 && k % kBlockInputs == 0 && k >= inputs) return;
     uint32_t a[2][kTile.strips][4];
     weights.decode(a[0], k);
-    weights.decode(a[1], k + 16);
-    const char* const rows = x + k / kBlockInputs * kTile.tokens * kRowBytes +
-                             swizzled(seat.lane % 8, k % kBlockInputs / 8 + seat.lane / 8);
+    weights.decode(a[1], k + kFragmentInputs);
+    const int block = seat.warp_k * (kTile.step / Config::kRowInputs) + k / Config::kRowInputs;
+    const int piece = k % Config::kRowInputs * Config::kInfo.x_bytes / kPieceBytes + seat.lane / 8;
+    const char* const rows = stage + block * kTile.tokens * kRowBytes + swizzled(seat.lane % 8, piece);
 #pragma unroll
     for (int quad = 0; quad < kTile.quads(); ++quad) {
       uint32_t b[4];
@@ -125,25 +121,25 @@ QOPS_DEVICE void multiply(Sums<kTile>& sums, const char* stage, int inputs,
 #pragma unroll
       for (int i = 0; i < 2 * kTile.strips; ++i) {
         const int half = i / kTile.strips, s = i % kTile.strips;
-        ptx::mma<T>(sums[s][quad], a[half][s], b[2 * half], b[2 * half + 1]);
+        ptx::mma<Config::kActivation>(sums[s][quad], a[half][s], b[2 * half], b[2 * half + 1]);
       }
     }
   }
 }
 
 // The grid is (tiles, split).
-template <class T, Format kFormat, int kIndex, Tile kTile = kMmaTiles[kIndex]>
-QOPS_DEVICE void run(const Gemm& g, const Plan& plan) {
-  constexpr int kStages = mma_stages(kTile, kFormat), kStageBytes = stage_layout(kTile, kFormat).bytes;
-  static_assert(kStages >= 2 && inbox_bytes(kTile, 1) <= kMmaSharedBytes);
+template <class Config>
+__global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resident)
+    mma_gemm(const __grid_constant__ Gemm g, const __grid_constant__ Plan plan) {
+  constexpr Tile kTile = Config::kTile;
+  constexpr int kStages = mma_stages(kTile, Config::kFormat), kStageBytes = Config::kStage.bytes;
   char* const shared = ptx::shared_memory();
   const Seat<kTile> seat(ptx::warp_index());
-  const Corner corner = corner_of<kTile>(blockIdx.x, plan);
+  const Region region = region_of<kTile>(blockIdx.x, g, plan);
   const InputRange range = inputs_of(blockIdx.y, plan);
-  const Copier<kFormat, kTile> copier(g, corner);
-  prefetch_weights<kFormat, kTile, kTile.warps() * 32>(g, plan, corner.channel, range);
+  const Copier<Config> copier(g, region);
+  prefetch_weights<Config>(g, plan, region.channel, range);
   ptx::wait_for_previous_kernel();
-  if (plan.flags & 1) ptx::release_next_kernel();
 
   // Committing even past the end keeps the number of groups in flight constant.
   auto fetch = [&](int stage, int k) {
@@ -154,11 +150,9 @@ QOPS_DEVICE void run(const Gemm& g, const Plan& plan) {
 #pragma unroll 1
   for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage, range.begin + stage * kTile.inputs());
 
-  Output out = g.out;
-  out.y = static_cast<float*>(out.y) + int64_t{blockIdx.y} * g.m * g.n;
-  const Epilogue<T, kTile> epilogue(out, g.m, g.n, corner, seat, Decoder<T, kFormat>::kResultScale);
-  WeightReader<T, kFormat, kTile> weights(g, seat);
-  Sums<kTile> sums = {};
+  Epilogue<Config>::prefetch(g, region);
+  WeightReader<Config> weights(g, seat);
+  typename Config::Sums sums = {};
   int stage = 0, previous = kStages - 1;
 #pragma unroll 1
   for (int k = range.begin; k < range.end; k += kTile.inputs()) {
@@ -170,27 +164,23 @@ QOPS_DEVICE void run(const Gemm& g, const Plan& plan) {
     if (++stage == kStages) stage = 0;
   }
 
-  if constexpr (kTile.warps_k == 1) {
-    epilogue.store(sums);
-  } else {
+  const Epilogue<Config> epilogue(g, region, seat, blockIdx.y);
+  if (kTile.warps_k > 1 || plan.reduces) {
     __syncthreads();  // the inbox reuses the ring
     reduce_and_store(sums, shared, seat, Alone{}, epilogue);
+  } else {
+    epilogue.for_each_word(sums,
+                           [&](int s, int token, uint32_t word) { epilogue.store_word(s, token, word); });
   }
-}
-
-template <class T, Format kFormat, int kIndex>
-__global__ void __launch_bounds__(kMmaTiles[kIndex].warps() * 32, kMmaTiles[kIndex].resident)
-    mma_gemm(const __grid_constant__ Gemm g, const __grid_constant__ Plan plan) {
-  run<T, kFormat, kIndex>(g, plan);
 }
 
 }  // namespace
 
 template <Format kFormat>
 void launch_mma(const Gemm& g, const Plan& plan, Queue queue) {
-  const Shape shape{dim3(plan.clusters, plan.split), kMmaTiles[plan.tile].warps() * 32, plan.shared_bytes};
-  with_variant<kMmaTiles.size()>(g.activation, plan.tile, [&](auto t, auto index) {
-    launch<mma_gemm<decltype(t), kFormat, index.value>, kMmaSharedBytes>(shape, queue, g, plan);
+  with_config<Loop::kMma, kFormat>(g.activation, plan.tile, [&]<class Config>(Config) {
+    const Shape shape{dim3(plan.clusters, plan.split), Config::kTile.warps() * 32, plan.shared_bytes};
+    launch<mma_gemm<Config>, kMmaSharedBytes>(shape, queue, g, plan);
   });
 }
 

@@ -25,6 +25,11 @@ QOPS_DEVICE Pair<T> as_pair(uint32_t bits) {
   return reinterpret_cast<Pair<T>&>(bits);
 }
 
+template <class P>
+QOPS_DEVICE uint32_t bits_of(P v) {
+  return reinterpret_cast<uint32_t&>(v);
+}
+
 template <class T>
 QOPS_DEVICE Pair<T> round_pair(float2 v) {
   if constexpr (kIsHalf<T>) {

@@ -8,9 +8,9 @@ namespace {
 constexpr int kThreads = 256;
 
 // A thread for each two channels; the grid is (pieces of n, m).
-template <class T>
 __global__ void __launch_bounds__(kThreads)
-    add_partials(const float* partials, int split, int m, int n, const Output out) {
+    add_partials(const float* partials, int split, const __grid_constant__ Gemm g) {
+  const int m = g.m, n = g.n;
   const int channel = (blockIdx.x * kThreads + threadIdx.x) * 2, token = blockIdx.y;
   ptx::wait_for_previous_kernel();
   ptx::release_next_kernel();
@@ -23,20 +23,18 @@ __global__ void __launch_bounds__(kThreads)
     const float* const row = partials + (int64_t{rank} * m + token) * n;
     if (rank < split) parts[rank] = {row[channel], row[min(channel + 1, n - 1)]};
   }
-  const ChannelPair<T> pair(out, n, channel, 1);
+  const ChannelPair pair(g, channel, 1);
   float2 total = {};
 #pragma unroll
   for (const float2 part : parts) total = {total.x + part.x, total.y + part.y};
-  pair.template store<false>(out, m, n, token, total.x, total.y);
+  pair.store(g, token, total.x, total.y);
 }
 
 }  // namespace
 
 void sum_partials(const float* partials, int split, const Gemm& g, Queue queue) {
   const Shape shape{dim3(ceil_div(g.n, 2 * kThreads), g.m), kThreads};
-  with_variant<1>(g.activation, 0, [&](auto t, auto) {
-    launch<add_partials<decltype(t)>>(shape, queue, partials, split, g.m, g.n, g.out);
-  });
+  launch<add_partials>(shape, queue, partials, split, g);
 }
 
 }  // namespace qops

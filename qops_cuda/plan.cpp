@@ -1,67 +1,154 @@
 #include "plan.h"
 
 #include <cmath>
-#include <cstdlib>
 
 namespace qops {
 namespace {
 
 constexpr int kSmSharedBytes = 228 * 1024;
-constexpr int kReservedSharedBytes = 1024;  // by the driver, for each CTA
+constexpr int kCtaOverheadBytes = 1024 + kWgmmaBarrierBytes;  // the driver's, and ours
 
-std::optional<Plan> lay_out(const Workload& work, int index, int split, const Tuning& tuning) {
-  const Tile tile = tiles_of(work.loop)[index];
-  const int stage = stage_layout(tile, work.format).bytes;
+// A plan's tiles, and the rest of what does not depend on the loop.
+Plan divide(const Workload& work, Tile tile, Plan plan, const Tuning& tuning) {
+  const FormatInfo format = info(work.format);
   const int steps = ceil_div(work.k, tile.inputs());
-  if (split > steps) return {};
-  Plan plan{.tile = index, .split = split};
-  plan.prefetch = tuning.prefetch >= 0 ? tuning.prefetch : 4;
-  plan.flags = tuning.flags | (getenv("QF") ? atoi(getenv("QF")) : 0);
+  for (int rank = 0; rank <= plan.split; ++rank) plan.cuts[rank] = rank * steps / plan.split * tile.inputs();
+  plan.reduces = plan.split > 1 || tile.warps_k > 1 || !work.plain_output;
   plan.token_tiles = ceil_div(work.m, tile.tokens);
-  plan.channel_tiles = ceil_div(work.n, tile.channels());
+  plan.tokens = ceil_div(work.m, plan.token_tiles);
+  plan.channel_tiles = round_up(ceil_div(work.n, tile.channels()), plan.pair);
   plan.clusters = plan.token_tiles * plan.channel_tiles;
-  for (int rank = 0; rank <= split; ++rank) plan.cuts[rank] = rank * steps / split * tile.inputs();
-  if (work.loop == Loop::kMma) {
-    plan.stages = mma_stages(tile, work.format);
-    plan.shared_bytes = std::max(plan.stages * stage, inbox_bytes(tile, 1));
-    return plan;
-  }
-  const int inbox = inbox_bytes(tile, split);
-  const int most = std::min((kWgmmaSharedBytes - kWgmmaBarrierBytes) / stage, kWgmmaMaxStages);
-  plan.stages = tuning.stages > 0 ? tuning.stages : std::min(most, 4);
-  if (plan.stages < 2 || plan.stages > most || split > kMaxSplit) return {};
-  const int ring = plan.stages * stage;
-  auto resident = [&](int bytes) {
-    return std::min(kSmSharedBytes / (bytes + kWgmmaBarrierBytes + kReservedSharedBytes), tile.resident);
-  };
-  plan.inbox = resident(ring + inbox) == resident(ring) && !(plan.flags & 8) ? ring : 0;
-  plan.barriers = std::max(ring, plan.inbox + inbox);
-  plan.shared_bytes = plan.barriers + kWgmmaBarrierBytes;
-  if (plan.shared_bytes > kWgmmaSharedBytes) return {};
-  if (inbox == 0) plan.clusters = std::min(plan.clusters, work.sms * resident(ring));
+
+  // Prefetch what DRAM delivers while a launch is under way, which the activation quantizer prolongs. More
+  // than that only delays the first stage, and so does any at all once x is the larger operand.
+  const int usual = work.m > 64 ? 0 : work.m <= 16 || format.x_bytes == 1 ? 24 : 8;
+  const int bytes = (tuning.prefetch >= 0 ? tuning.prefetch : usual) * 1024 * work.gpu.sms() /
+                    (plan.channel_tiles * plan.split);
+  plan.prefetch = round_up(bytes * 8 / format.bits / tile.channels(), kBlockInputs);
   return plan;
 }
 
-double cost(const Workload& work, const Plan& plan) {
-  const Tile tile = tiles_of(work.loop)[plan.tile];
-  const double waves = ceil_div(plan.token_tiles * plan.channel_tiles * plan.split, work.sms);
-  const double k = ceil_div(ceil_div(work.k, tile.inputs()), plan.split) * tile.inputs();
-  return waves * (k * tile.channels() / 1024 * (20 + tile.tokens / 2) + 1000 +
-                  (plan.split - 1) * (200 + tile.tokens * 8));
+int resident(Tile tile, int bytes) {
+  return std::min(kSmSharedBytes / (bytes + kCtaOverheadBytes), tile.resident);
+}
+
+// The depth of the ring also decides how many CTAs fit on an SM. Room for one more than the grid needs lets
+// the next kernel start early. But then an SM that is idle may take two of that kernel's CTAs, which only a
+// short one can afford; and room for three is never a gain.
+int usual_stages(const Workload& work, Tile tile, const Plan& plan) {
+  const int stage = stage_layout(tile, work.format).bytes;
+  const int64_t weights = int64_t{plan.cuts[1]} * tile.channels();
+  const bool is_long = weights > 600'000 || (plan.split > 2 && tile.tokens >= 64);
+  const bool alone = tile.resident > 1 && is_long && plan.clusters <= work.gpu.clusters[plan.split];
+  return std::clamp(kSmSharedBytes / (alone ? 2 : 3) / stage + 1, 4, kWgmmaMaxStages);
+}
+
+std::optional<Plan> fit_wgmma(const Workload& work, Tile tile, Plan plan, int stages) {
+  const int ring = stages * stage_layout(tile, work.format).bytes;
+  const int inbox = plan.reduces ? inbox_bytes(tile, plan.split) : staging_bytes(tile);
+  const int seats = work.gpu.clusters[plan.pair] * plan.pair;
+  const bool persistent = !plan.reduces && plan.clusters > seats * resident(tile, std::max(ring, inbox));
+  plan.stages = stages;
+  plan.inbox = persistent || resident(tile, ring + inbox) == resident(tile, ring) ? ring : 0;
+  plan.barriers = std::max(ring, plan.inbox + inbox);
+  plan.shared_bytes = plan.barriers + kWgmmaBarrierBytes;
+  if (plan.shared_bytes > kWgmmaSharedBytes) return {};
+  if (persistent) plan.clusters = seats * resident(tile, plan.barriers);
+  return plan;
+}
+
+std::optional<Plan> lay_out(const Workload& work, Plan plan, const Tuning& tuning) {
+  const Tile tile = tile_for(work.loop, work.format, plan.tile);
+  if (plan.split > ceil_div(work.k, tile.inputs())) return {};
+  if (int64_t{ceil_div(work.m, tile.tokens)} * ceil_div(work.n, tile.channels()) > kMaxTiles) return {};
+  plan = divide(work, tile, plan, tuning);
+
+  if (work.loop == Loop::kMma) {
+    // The second pass takes float32 sums, which would not keep integers exact, and a CTA for each token.
+    if (plan.pair > 1 || (plan.split > 1 && (info(work.format).x_bytes == 1 || work.m > kMaxSplitTokens)))
+      return {};
+    plan.stages = mma_stages(tile, work.format);
+    plan.shared_bytes = std::max(plan.stages * stage_layout(tile, work.format).bytes,
+                                 plan.reduces ? inbox_bytes(tile, 1) : 0);
+    return plan;
+  }
+  if (work.gpu.clusters[plan.split * plan.pair] == 0) return {};
+  if (plan.pair > 1 && (plan.reduces || tile.tokens < 64)) return {};
+  if (tuning.stages >= 0) {
+    return tuning.stages < 2 || tuning.stages > kWgmmaMaxStages ? std::nullopt
+                                                                : fit_wgmma(work, tile, plan, tuning.stages);
+  }
+  for (int stages = usual_stages(work, tile, plan); stages >= 3; --stages) {
+    if (const auto fitted = fit_wgmma(work, tile, plan, stages)) return fitted;
+  }
+  return {};
+}
+
+// Costs in cycles of one SM, fitted to a sweep on an H100 (docs/performance.md). A fragment is 16 channels by
+// 16 inputs on each of the SM's four schedulers.
+struct Costs {
+  double decode;    // an instruction of the decoder
+  double step;      // a fragment's share of the loop around a step of 128 inputs
+  double tensor;    // a fragment's product with two 16-bit tokens
+  double l2, dram;  // 64 bytes from L2, and 13 from DRAM
+  double stall;     // the relative slowdown, times the warps that are there to hide it
+  double tile;      // filling and draining the pipeline
+  double split;     // meeting the other CTAs
+  double reduce;    // a result on its way through the inbox: with a split, and without
+  double local;
+  double store;  // a result of a tile that is not the CTA's last
+};
+
+constexpr Costs kWgmmaCosts = {1.2, 11, 0.79, 1.3, 0.69, 0, 4600, 390, 0.24, 0.18, 0.22};
+constexpr Costs kMmaCosts = {1.8, 3.9, 1.2, 0.73, 0.87, 1.9, 2200, 3100, 0.69, 0, 0.21};
+
+// Of things that overlap, but not perfectly.
+double soft_max(double a, double b, double c = 0) { return std::cbrt(a * a * a + b * b * b + c * c * c); }
+
+double cycles(const Workload& work, const Plan& plan) {
+  const Costs& c = work.loop == Loop::kWgmma ? kWgmmaCosts : kMmaCosts;
+  const FormatInfo f = info(work.format);
+  const Tile tile = tile_for(work.loop, work.format, plan.tile);
+
+  // The busiest SM gets `load` CTAs, in `rounds` of those that fit together.
+  const double seats =
+      work.loop == Loop::kWgmma ? work.gpu.clusters[plan.split] : 1.0 * work.gpu.sms() / plan.split;
+  const double load = std::ceil(plan.token_tiles * plan.channel_tiles / seats);
+  const double together = std::min<double>(load, resident(tile, plan.shared_bytes - kWgmmaBarrierBytes));
+  const double rounds = std::ceil(load / together);
+
+  const double fragments = tile.channels() * tile.inputs() / 1024.0;
+  const double instructions = f.decode_instructions + (f.scales_sums ? tile.tokens / 8 : 0);
+  const double issue = fragments * (c.decode * instructions + c.step * 128 / tile.step);
+  const double tensor = fragments * c.tensor * tile.tokens * f.x_bytes / 4;
+  const double bytes =
+      tile.inputs() * (tile.channels() * f.bits / 8.0 + 1.0 * plan.tokens * f.x_bytes / plan.pair);
+  const double stage = soft_max(issue, tensor, c.l2 * bytes / 64) * (1 + c.stall / (tile.warps() * together));
+  const double steps = ceil_div(ceil_div(work.k, tile.inputs()), plan.split);
+  const double dram = c.dram * work.n * work.k * f.bits / 8 / work.gpu.sms() / 13;
+
+  const double results = plan.tokens * tile.channels();
+  const double end = c.tile + (plan.split > 1 ? c.reduce : c.local) * results;
+  const double ends = plan.reduces ? rounds * end : end + (load - 1) * c.store * results;
+  return soft_max(load * steps * stage, dram) + ends + (plan.split > 1 ? c.split : 0);
 }
 
 }  // namespace
 
 std::optional<Plan> make_plan(const Workload& work, const Tuning& tuning) {
+  auto allows = [](int forced, int value) { return forced < 0 || forced == value; };
   std::optional<Plan> best;
   double least = INFINITY;
   for (int tile = 0; tile < std::ssize(tiles_of(work.loop)); ++tile) {
-    if (tuning.tile >= 0 && tile != tuning.tile) continue;
-    for (int split = 1; split <= kMaxSplit; ++split) {
-      if (tuning.split >= 0 && split != tuning.split) continue;
-      const auto plan = lay_out(work, tile, split, tuning);
+    if (!allows(tuning.tile, tile) || !is_compiled(work.loop, work.format, tile)) continue;
+    // A cluster is a split of 1 to 8 CTAs, or a pair.
+    for (int i = 0; i <= kMaxSplit; ++i) {
+      const int split = std::max(i, 1), pair = i == 0 ? 2 : 1;
+      if (!allows(tuning.split, split) || !allows(tuning.pair, pair)) continue;
+      auto plan = lay_out(work, {.tile = tile, .split = split, .pair = pair}, tuning);
       if (!plan) continue;
-      if (const double c = cost(work, *plan); c < least) best = plan, least = c;
+      plan->turn = tuning.turn;
+      if (const double cost = cycles(work, *plan); cost < least) best = plan, least = cost;
     }
   }
   return best;

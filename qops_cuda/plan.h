@@ -2,41 +2,58 @@
 #pragma once
 
 #include <optional>
-#include <span>
 
-#include "tiles.h"
+#include "tile_lists.h"
 
 namespace qops {
 
-// What the choice depends on.
+constexpr int kMaxTiles = 1 << 30;
+constexpr int kMaxSplitTokens = 65535;  // the height of a grid
+
+struct Gpu {
+  // How many clusters of each size run at once, at one CTA to an SM. A cluster lies within one GPC, so this
+  // is less than the SMs over the size.
+  int clusters[kMaxSplit + 1];
+
+  int sms() const { return clusters[1]; }
+  bool operator==(const Gpu&) const = default;
+};
+
+// All that the choice depends on.
 struct Workload {
   Loop loop;
   Format format;
   int m, n, k;
-  int sms;
+  int plain_output;  // Gemm::has_plain_output
+  Gpu gpu;
+
+  bool operator==(const Workload&) const = default;
 };
 
-// Overrides for sweeps and tests. -1 leaves the choice to the cost model.
+// Overrides for sweeps and tests, with the meanings of Plan, but `prefetch` in KB for each SM. -1 leaves the
+// choice to the cost model.
 struct Tuning {
-  int tile = -1, split = -1, stages = -1, prefetch = -1, flags = 0;
+  int tile = -1, split = -1, stages = -1, prefetch = -1, pair = -1, turn = -1;
+
+  bool operator==(const Tuning&) const = default;
 };
 
 struct Plan {
-  int tile;      // index into the loop's list of tiles
-  int split;     // CTAs that share the k of one output tile
+  int tile;   // index into the loop's list of tiles
+  int split;  // CTAs that share the k of one tile of y
+  int pair;   // 2 if neighbours along n share their loads of x, else 1
+  int turn;
   int stages;    // of the pipeline
-  int prefetch;  // stages of weights to pull into L2 while the previous kernel is still running
-  int flags;
+  int prefetch;  // inputs whose weights a CTA pulls into L2 while the previous kernel is still running
   int token_tiles, channel_tiles;
+  int tokens;               // in each tile: m is shared out evenly, and may leave them part empty
   int clusters;             // groups of `split` CTAs; fewer than the tiles if they are persistent
-  int cuts[kMaxSplit + 1];  // where each CTA of a cluster starts in k: always at a whole stage
-  // Shared memory, in bytes. The ring of stages starts at 0; an inbox that does too reuses it.
+  int cuts[kMaxSplit + 1];  // where each CTA of such a group starts in k: always at a whole stage
+  bool reduces;             // sums leave through reduce.cuh, and not straight from their registers
+  // Shared memory, in bytes. The ring of stages starts at 0, and an inbox that does too reuses it. Results
+  // that are not reduced are staged in the same place.
   int inbox, barriers, shared_bytes;
 };
-
-inline std::span<const Tile> tiles_of(Loop loop) {
-  return loop == Loop::kWgmma ? std::span<const Tile>(kWgmmaTiles) : std::span<const Tile>(kMmaTiles);
-}
 
 // Empty if `tuning` asks for what cannot run.
 std::optional<Plan> make_plan(const Workload& work, const Tuning& tuning);

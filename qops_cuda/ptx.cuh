@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "gemm.h"
+
 #define QOPS_DEVICE __device__ __forceinline__
 
 namespace qops {
@@ -68,6 +70,13 @@ QOPS_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
   return a;
 }
 
+// Rounds half to even and saturates. Returns the byte.
+QOPS_DEVICE uint32_t round_to_int8(float v) {
+  uint32_t rounded;
+  asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(rounded) : "f"(v));
+  return rounded & 0xff;
+}
+
 // Programmatic dependent launch. A kernel may start before the one ahead of it has finished; until it has
 // waited, it must write nothing and read nothing, not even weights, which that kernel may be producing.
 QOPS_DEVICE void wait_for_previous_kernel() {
@@ -82,13 +91,12 @@ QOPS_DEVICE void release_next_kernel() {
 #endif
 }
 
-// L2 is coherent, so these are safe even before the wait.
+// L2 is coherent, so this is safe even before the wait.
 QOPS_DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
-QOPS_DEVICE void prefetch_bytes(const void* p, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
-#endif
+// L1 is not, so this one must follow the wait.
+QOPS_DEVICE void prefetch_to_l1(const void* p) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(p) : "memory");
 }
 
 // Predicated, because the compiler would branch around an asm statement.
@@ -97,6 +105,11 @@ QOPS_DEVICE void copy_16_bytes_if(bool wanted, void* shared, const void* global)
                    shared_address(shared)),
                "l"(global), "r"(int{wanted})
                : "memory");
+}
+
+QOPS_DEVICE void store_if(bool wanted, void* global, uint32_t v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(global), "r"(v),
+               "r"(int{wanted}));
 }
 
 QOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -114,19 +127,20 @@ QOPS_DEVICE void load_matrices(uint32_t (&r)[4], const void* row) {
                : "memory");
 }
 
-#define QOPS_MMA(type)                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)                           \
+#define QOPS_MMA(shape_and_types, sum)                                                                       \
+  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(d.x), sum(d.y), sum(d.z), sum(d.w)                                                               \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-// d[16 channels, 8 tokens] += a[16 channels, 16 inputs] b[16 inputs, 8 tokens]
-template <class T>
-QOPS_DEVICE void mma(float4& d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  if constexpr (kIsHalf<T>) {
-    QOPS_MMA("f16");
+// d[16 channels, 8 tokens] += a[16 channels, 32 bytes of inputs] b[32 bytes of inputs, 8 tokens]
+template <Element kType, class Quad>
+QOPS_DEVICE void mma(Quad& d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (kType == Element::kHalf) {
+    QOPS_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else if constexpr (kType == Element::kBFloat16) {
+    QOPS_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   } else {
-    QOPS_MMA("bf16");
+    QOPS_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
   }
 }
 

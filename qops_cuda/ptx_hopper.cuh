@@ -14,10 +14,6 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  QOPS_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
   QOPS_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
@@ -62,12 +58,17 @@ QOPS_DEVICE uint32_t in_cta(int rank, uint32_t address) {
   return address;
 }
 
+// Arrives on a barrier of any CTA of the cluster.
+QOPS_DEVICE void arrive_at(uint32_t address) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+}
+
 // Stores into another CTA, and counts the bytes on that CTA's `arrived`.
-QOPS_DEVICE void send(int rank, float4* place, float4 v, Barrier& arrived) {
+QOPS_DEVICE void send(int rank, void* place, uint4 v, Barrier& arrived) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
           in_cta(rank, shared_address(place))),
-      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(in_cta(rank, arrived.address()))
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(in_cta(rank, arrived.address()))
       : "memory");
 }
 
@@ -100,6 +101,35 @@ QOPS_DEVICE void load_box(void* shared, const CUtensorMap& map, int c0, int c1, 
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
       "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(arrived.address()), "l"(policy)
       : "memory");
+}
+
+// The same, into the same place of both CTAs of a cluster of two, and counted on the barriers of both.
+QOPS_DEVICE void load_box_into_pair(void* shared, const CUtensorMap& map, int c0, int c1, int c2,
+                                    Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(arrived.address()), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+// Makes a thread's writes to shared memory visible to TMA, once a barrier has followed.
+QOPS_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// What lies outside the tensor is not written.
+QOPS_DEVICE void store_box(const CUtensorMap& map, int c0, int c1, const void* shared) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(c0), "r"(c1), "r"(0), "r"(shared_address(shared))
+               : "memory");
+}
+
+QOPS_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+QOPS_DEVICE void wait_for_stores_to_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Barriers 0 and 1 belong to __syncthreads and sync_threads.
+QOPS_DEVICE void sync_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(2 + warpgroup) : "memory");
 }
 
 // Every warp of a warpgroup must call these. A total above what the CTA was launched with hangs.

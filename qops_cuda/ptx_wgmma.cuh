@@ -5,7 +5,7 @@
 
 namespace qops::ptx {
 
-// Describes 16 inputs of x, in rows of 128 swizzled bytes: the start address and the 1024 bytes from one
+// Describes 32 bytes of x, in rows of 128 swizzled bytes: the start address and the 1024 bytes from one
 // group of 8 tokens to the next, both in units of 16 bytes, and the swizzle mode.
 QOPS_DEVICE uint64_t x_descriptor(const void* x) {
   return (shared_address(x) & 0x3ffff) >> 4 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
@@ -31,6 +31,8 @@ QOPS_DEVICE void pin(uint32_t& r) { asm volatile("" : "+r"(r)); }
 
 QOPS_DEVICE void pin(float4& q) { asm volatile("" : "+f"(q.x), "+f"(q.y), "+f"(q.z), "+f"(q.w)); }
 
+QOPS_DEVICE void pin(int4& q) { asm volatile("" : "+r"(q.x), "+r"(q.y), "+r"(q.z), "+r"(q.w)); }
+
 template <class T, int kSize>
 QOPS_DEVICE void pin(T (&array)[kSize]) {
 #pragma unroll
@@ -39,11 +41,13 @@ QOPS_DEVICE void pin(T (&array)[kSize]) {
 
 // Inline PTX has no way to pass an array, so each width spells out its operands.
 // clang-format off
-#define QOPS_QUADS_1(i) "+f"(d[i].x), "+f"(d[i].y), "+f"(d[i].z), "+f"(d[i].w)
-#define QOPS_QUADS_2(i) QOPS_QUADS_1(i), QOPS_QUADS_1(i + 1)
-#define QOPS_QUADS_4(i) QOPS_QUADS_2(i), QOPS_QUADS_2(i + 2)
-#define QOPS_QUADS_8(i) QOPS_QUADS_4(i), QOPS_QUADS_4(i + 4)
-#define QOPS_QUADS_16(i) QOPS_QUADS_8(i), QOPS_QUADS_8(i + 8)
+#define QOPS_QUADS_1(c, i) c(d[i].x), c(d[i].y), c(d[i].z), c(d[i].w)
+#define QOPS_QUADS_2(c, i) QOPS_QUADS_1(c, i), QOPS_QUADS_1(c, i + 1)
+#define QOPS_QUADS_4(c, i) QOPS_QUADS_2(c, i), QOPS_QUADS_2(c, i + 2)
+#define QOPS_QUADS_8(c, i) QOPS_QUADS_4(c, i), QOPS_QUADS_4(c, i + 4)
+#define QOPS_QUADS_16(c, i) QOPS_QUADS_8(c, i), QOPS_QUADS_8(c, i + 8)
+#define QOPS_QUADS_12(c, i) QOPS_QUADS_8(c, i), QOPS_QUADS_4(c, i + 8)
+#define QOPS_QUADS_32(c, i) QOPS_QUADS_16(c, i), QOPS_QUADS_16(c, i + 16)
 #define QOPS_SUMS_8 "%0,%1,%2,%3"
 #define QOPS_SUMS_16 QOPS_SUMS_8 ",%4,%5,%6,%7"
 #define QOPS_SUMS_32 QOPS_SUMS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -55,26 +59,29 @@ QOPS_DEVICE void pin(T (&array)[kSize]) {
 #define QOPS_SUMS_224 QOPS_SUMS_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define QOPS_SUMS_256 QOPS_SUMS_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define QOPS_WGMMA_OF(type, tokens, operands, ...)                                     \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens "k16.f32." type "." type    \
-               " {" QOPS_SUMS_##tokens "}, " operands ", 1, 1, 1, 0;"                  \
-               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define QOPS_WGMMA(tokens, ...)                                                        \
-  template <class T>                                                                   \
-  QOPS_DEVICE void wgmma(float4 (&d)[tokens / 8], const uint32_t (&a)[4], uint64_t b) { \
-    if constexpr (kIsHalf<T>) QOPS_WGMMA_OF("f16", tokens, __VA_ARGS__);               \
-    else QOPS_WGMMA_OF("bf16", tokens, __VA_ARGS__);                                   \
+#define QOPS_WGMMA_OF(tokens, quads, constraint, types, operands)                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens types " {" QOPS_SUMS_##tokens "}, " operands ";" \
+               : QOPS_QUADS_##quads(constraint, 0)                                                        \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}))
+#define QOPS_WGMMA(tokens, quads, operands)                                                               \
+  template <Element kType, bool kAdd = true, class Quad>                                                  \
+  QOPS_DEVICE void wgmma(Quad (&d)[quads], const uint32_t (&a)[4], uint64_t b) {                          \
+    using enum Element;                                                                                   \
+    if constexpr (kType == kHalf) QOPS_WGMMA_OF(tokens, quads, "+f", "k16.f32.f16.f16", operands ", 1, 1, 0");       \
+    if constexpr (kType == kBFloat16) QOPS_WGMMA_OF(tokens, quads, "+f", "k16.f32.bf16.bf16", operands ", 1, 1, 0"); \
+    if constexpr (kType == kE4m3) QOPS_WGMMA_OF(tokens, quads, "+f", "k32.f32.e4m3.e4m3", operands ", 1, 1");        \
+    if constexpr (kType == kInt8) QOPS_WGMMA_OF(tokens, quads, "+r", "k32.s32.s8.s8", operands);                     \
   }
 
-// d[64 channels, tokens] += a[64 channels, 16 inputs] b[16 inputs, tokens], across a warpgroup.
-QOPS_WGMMA(8, "{%4,%5,%6,%7}, %8", QOPS_QUADS_1(0))
-QOPS_WGMMA(16, "{%8,%9,%10,%11}, %12", QOPS_QUADS_2(0))
-QOPS_WGMMA(32, "{%16,%17,%18,%19}, %20", QOPS_QUADS_4(0))
-QOPS_WGMMA(64, "{%32,%33,%34,%35}, %36", QOPS_QUADS_8(0))
-QOPS_WGMMA(96, "{%48,%49,%50,%51}, %52", QOPS_QUADS_8(0), QOPS_QUADS_4(8))
-QOPS_WGMMA(128, "{%64,%65,%66,%67}, %68", QOPS_QUADS_16(0))
-QOPS_WGMMA(192, "{%96,%97,%98,%99}, %100", QOPS_QUADS_16(0), QOPS_QUADS_8(16))
-QOPS_WGMMA(256, "{%128,%129,%130,%131}, %132", QOPS_QUADS_16(0), QOPS_QUADS_16(16))
+// d[64 channels, tokens] += a[64 channels, 32 bytes of inputs] b[32 bytes of inputs, tokens], across a
+// warpgroup. Without kAdd it assigns.
+QOPS_WGMMA(8, 1, "{%4,%5,%6,%7}, %8, %9")
+QOPS_WGMMA(16, 2, "{%8,%9,%10,%11}, %12, %13")
+QOPS_WGMMA(32, 4, "{%16,%17,%18,%19}, %20, %21")
+QOPS_WGMMA(64, 8, "{%32,%33,%34,%35}, %36, %37")
+QOPS_WGMMA(96, 12, "{%48,%49,%50,%51}, %52, %53")
+QOPS_WGMMA(128, 16, "{%64,%65,%66,%67}, %68, %69")
+QOPS_WGMMA(256, 32, "{%128,%129,%130,%131}, %132, %133")
 // clang-format on
 
 }  // namespace qops::ptx

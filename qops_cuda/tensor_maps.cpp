@@ -50,13 +50,18 @@ int encode_table(CUtensorMap& map, Table table, const Gemm& g, Tile tile) {
 
 }  // namespace
 
-TensorMaps make_tensor_maps(const Gemm& g, Tile tile) {
-  const int chunk_inputs = info(g.format).chunk_inputs(), chunks = g.k / chunk_inputs;
+TensorMaps make_tensor_maps(const Gemm& g, const Plan& plan) {
+  const Tile tile = tile_for(Loop::kWgmma, g.format, plan.tile);
+  const FormatInfo format = info(g.format);
+  const int chunk_inputs = format.chunk_inputs(), chunks = g.k / chunk_inputs;
+  const int row_inputs = kRowBytes / format.x_bytes, rows = tile.inputs() / row_inputs;
   TensorMaps maps{};
-  maps.stage_bytes = encode(maps.x, g.x, 2,
-                            {{{kBlockInputs, kBlockInputs},
-                              {g.m, tile.tokens, g.x_stride},
-                              {g.k / kBlockInputs, tile.inputs() / kBlockInputs, kBlockInputs * 2}}},
+  // The box has only as many tokens as there are: TMA takes far longer to fill a row with zeros than to copy
+  // one.
+  maps.stage_bytes = encode(maps.x, g.x, 1,
+                            {{{kRowBytes, kRowBytes},
+                              {g.m, plan.tokens, g.x_stride},
+                              {ceil_div(g.k, row_inputs), rows, kRowBytes}}},
                             CU_TENSOR_MAP_SWIZZLE_128B);
   // A box is at most 256 elements wide, so a chunk is described in the widest element there is.
   maps.stage_bytes += encode(maps.codes, g.codes, 8,
@@ -65,6 +70,11 @@ TensorMaps make_tensor_maps(const Gemm& g, Tile tile) {
                                {g.tiles(), tile.channels() / kTileChannels, int64_t{chunks} * kChunkBytes}}});
   maps.stage_bytes += encode_table(maps.scales, g.scales, g, tile);
   maps.stage_bytes += encode_table(maps.zeros, g.zeros, g, tile);
+  if (!plan.reduces) {
+    const int64_t row = int64_t{g.n} * 2;
+    encode(maps.y, g.out.y, 2, {{{g.n, kTileChannels}, {g.m, plan.tokens, row}, {1, 1, row}}},
+           CU_TENSOR_MAP_SWIZZLE_128B);
+  }
   return maps;
 }
 

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "tiles.h"
+#include "plan.h"
 
 namespace qops {
 
@@ -12,9 +12,10 @@ struct TensorMaps {
   CUtensorMap codes;   // (8 bytes in chunk, chunk, tile)
   CUtensorMap scales;  // (channel, group, 0)
   CUtensorMap zeros;   // likewise, where there are any
-  int stage_bytes;     // of the four boxes together
+  CUtensorMap y;       // (channel, token, 0), unless the plan reduces
+  int stage_bytes;     // of the four boxes that are loaded
 };
 
-TensorMaps make_tensor_maps(const Gemm& g, Tile tile);
+TensorMaps make_tensor_maps(const Gemm& g, const Plan& plan);
 
 }  // namespace qops

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 
 #include "gemm.h"
 
@@ -21,12 +20,11 @@ struct Tile {
   constexpr int warps() const { return warps_n * warps_k; }
   // A quad is four sums in one lane. A warp's quads cover 16 channels by 8 tokens.
   constexpr int quads() const { return tokens / 8; }
+  constexpr int sums() const { return quads() * strips * 4; }  // in each lane
 };
 
-#include "tile_lists.h"
-
 // Byte offsets within a pipeline stage, which starts with x:
-//   x       [block of 64 inputs][token][128 bytes], with the 128-byte swizzle
+//   x       [128 bytes of inputs][token][128 bytes], with the 128-byte swizzle
 //   codes   [tile][chunk][strip][512 bytes]
 //   scales  [group][channel], and zeros likewise
 struct StageLayout {
@@ -38,17 +36,22 @@ constexpr int kSwizzleAlignment = 1024;
 constexpr StageLayout stage_layout(Tile tile, Format format) {
   const FormatInfo f = info(format);
   const int entries = ceil_div(tile.inputs(), f.group_inputs) * tile.channels();
-  const int codes = tile.tokens * tile.inputs() * 2;
+  const int codes = tile.tokens * tile.inputs() * f.x_bytes;
   const int scales = codes + tile.channels() * tile.inputs() * f.bits / 8;
   const int zeros = scales + round_up(entries * f.scale_bytes, 128);
   return {codes, scales, zeros, round_up(zeros + entries * f.zero_bytes, kSwizzleAlignment)};
 }
 
+// Where a 16-byte piece of a token's row lies. The same piece of eight tokens then covers all the banks.
+constexpr int swizzled(unsigned token, int piece) { return token * kRowBytes + (piece ^ token % 8) * 16; }
+
 // Shared memory for the partial sums that one of `split` CTAs adds up: see reduce.cuh.
 constexpr int inbox_bytes(Tile tile, int split) {
-  const int sources = split * tile.warps_k;
-  return sources == 1 ? 0 : ceil_div(tile.quads(), split) * sources * tile.channels() * 8 * sizeof(float);
+  return ceil_div(tile.quads(), split) * split * tile.warps_k * tile.channels() * 8 * sizeof(float);
 }
+
+// Shared memory for a tile of 16-bit results: see staging.cuh.
+constexpr int staging_bytes(Tile tile) { return tile.tokens * tile.channels() * 2; }
 
 constexpr int kWgmmaSharedBytes = 227 * 1024;
 constexpr int kWgmmaMaxStages = 16;

@@ -3,8 +3,7 @@
 
 #include <bit>
 
-#include "decode.cuh"
-#include "plan.h"
+#include "config.cuh"
 
 namespace qops {
 
@@ -19,31 +18,29 @@ struct Seat {
         warp_n(kTile.warps_k == 1 ? warp : unsigned(warp) % kTile.warps_n),
         warp_k(kTile.warps_k == 1 ? 0 : unsigned(warp) / kTile.warps_n) {}
 
-  QOPS_DEVICE unsigned strip(int s) const { return s * kTile.warps_n + warp_n; }
   // The first of the lane's two channels in its s-th strip, and of its two tokens in a quad.
-  QOPS_DEVICE int channel(int s) const { return strip(s) * kStripChannels + lane / 4 * 2; }
-  QOPS_DEVICE int token(int quad) const { return quad * 8 + lane % 4 * 2; }
+  QOPS_DEVICE int channel(int s) const {
+    return (s * kTile.warps_n + warp_n) * kStripChannels + lane / 4 * 2;
+  }
+  QOPS_DEVICE int first_token() const { return lane % 4 * 2; }
 };
 
-// x and y are the lane's two tokens in its first channel; z and w, in its second.
-template <Tile kTile>
-using Sums = float4[kTile.strips][kTile.quads()];
-
 // The part of y that a CTA is working on.
-struct Corner {
-  int token, channel;
+struct Region {
+  int token, token_end, channel;
 };
 
 // Tiles that run together should share their operands in L2. Tokens cost four times the bytes of 4-bit
-// channels, so the order walks along n in bands of few tokens.
+// channels, so the order walks along n in bands of few tokens. The two CTAs of a pair stay side by side.
 template <Tile kTile>
-QOPS_DEVICE Corner corner_of(unsigned tile, const Plan& plan) {
+QOPS_DEVICE Region region_of(unsigned tile, const Gemm& g, const Plan& plan) {
   constexpr unsigned kBand = 1024 / kTile.tokens;
-  if (plan.token_tiles == 1) return {0, int(tile) * kTile.channels()};
+  if (plan.token_tiles == 1) return {0, g.m, int(tile) * kTile.channels()};
   const unsigned first = tile / (kBand * plan.channel_tiles) * kBand;
   const unsigned height = min(kBand, plan.token_tiles - first);
-  tile -= first * plan.channel_tiles;
-  return {int(first + tile % height) * kTile.tokens, int(tile / height) * kTile.channels()};
+  const unsigned odd = plan.pair - 1, side = tile & odd, in_band = (tile - first * plan.channel_tiles) >> odd;
+  const int token = (first + in_band % height) * plan.tokens;
+  return {token, min(token + plan.tokens, g.m), int((in_band / height << odd) + side) * kTile.channels()};
 }
 
 // The inputs [begin, end) that a CTA sums over.
@@ -55,15 +52,15 @@ QOPS_DEVICE InputRange inputs_of(int rank, const Plan& plan) {
   return {plan.cuts[rank], plan.cuts[rank + 1]};
 }
 
-template <class T, Format kFormat, Tile kTile>
+template <class Config>
 class WeightReader {
-  static constexpr FormatInfo kInfo = info(kFormat);
-  static constexpr StageLayout kStage = stage_layout(kTile, kFormat);
-  static constexpr int kChunkInputs = kInfo.chunk_inputs();
+  static constexpr Tile kTile = Config::kTile;
+  static constexpr FormatInfo kInfo = Config::kInfo;
+  static constexpr int kChunkInputs = kInfo.chunk_inputs(), kSpanInputs = kChunkInputs / 2;
   static constexpr int kTileStrips = std::min(kTile.channels(), kTileChannels) / kStripChannels;
-  static constexpr int kSmallestShift = std::countr_zero(unsigned(kInfo.group_inputs));
   static constexpr int kChunkPitch = kTileStrips * kStripBytes;
   static constexpr int kTilePitch = kTile.inputs() / kChunkInputs * kChunkPitch;
+  static constexpr int kSmallestShift = std::countr_zero(unsigned(kInfo.group_inputs));
 
  public:
   QOPS_DEVICE WeightReader(const Gemm& g, Seat<kTile> seat) : g_(g) {
@@ -79,20 +76,20 @@ class WeightReader {
     fetch(0);
   }
 
-  // The A fragments of the warp's strips for inputs [k, k + 16) of its step. Take them in order.
+  // The A fragments of the warp's strips that start at input k of its step. Take them in order.
   QOPS_DEVICE void decode(uint32_t (&a)[kTile.strips][4], int k) {
-    const int span = k % kChunkInputs / (kChunkInputs / 2), first = k % (kChunkInputs / 2) / 8;
+    const int span = k % kChunkInputs / kSpanInputs, first = k % kSpanInputs / kInfo.fragment_inputs() * 2;
 #pragma unroll
     for (int s = 0; s < kTile.strips; ++s) {
       const uint32_t rows[2] = {span == 0 ? words_[s].x : words_[s].z, span == 0 ? words_[s].y : words_[s].w};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Pair<T> weights = groups_[s].decode(rows[i % 2], first + i / 2, i % 2);
-        a[s][i] = reinterpret_cast<const uint32_t&>(weights);
-      }
+      for (int i = 0; i < 4; ++i) a[s][i] = bits_of(groups_[s].decode(rows[i % 2], first + i / 2, i % 2));
     }
-    if (k + 16 < kTile.step) fetch(k + 16);
+    if (k + kInfo.fragment_inputs() < kTile.step) fetch(k + kInfo.fragment_inputs());
   }
+
+  // The decoder of the next fragment.
+  QOPS_DEVICE const auto& group(int s) const { return groups_[s]; }
 
  private:
   // Loads whatever starts at input k.
@@ -101,13 +98,13 @@ class WeightReader {
     for (int s = 0; s < kTile.strips; ++s) {
       if (k % kChunkInputs == 0) {
         const int offset = strip_offset(s * kTile.warps_n) + k / kChunkInputs * kChunkPitch;
-        words_[s] = ptx::load_shared(stage_ + kStage.codes + words_offset_ + offset);
+        words_[s] = ptx::load_shared(stage_ + Config::kStage.codes + words_offset_ + offset);
       }
       if (k % kInfo.group_inputs == 0) {
         const int entry =
             first_entry_ + (k >> group_shift()) * kTile.channels() + s * kTile.warps_n * kStripChannels;
-        groups_[s] = {{stage_ + kStage.scales, g_.scales.type, entry},
-                      {stage_ + kStage.zeros, g_.zeros.type, entry}};
+        groups_[s] = {{stage_ + Config::kStage.scales, g_.scales.type, entry},
+                      {stage_ + Config::kStage.zeros, g_.zeros.type, entry}};
       }
     }
   }
@@ -123,40 +120,38 @@ class WeightReader {
   const Gemm& g_;
   int words_offset_, first_entry_;
   const char* stage_;
-  Decoder<T, kFormat> groups_[kTile.strips];
+  typename Config::Decoder groups_[kTile.strips];
   uint4 words_[kTile.strips];
 };
 
-template <Format kFormat>
+template <class Config>
 QOPS_DEVICE const char* codes_at(const Gemm& g, int tile, int k) {
-  constexpr int kBytesPerInput = kTileChannels * info(kFormat).bits / 8;
-  return g.codes + (int64_t{tile} * g.k + k) * kBytesPerInput;
+  return g.codes + (int64_t{tile} * g.k + k) * (kTileChannels * Config::kInfo.bits / 8);
 }
 
 // Pulls the start of a CTA's weights into L2, which keeps DRAM busy while the previous kernel drains.
-// `kThreads` threads call it.
-template <Format kFormat, Tile kTile, int kThreads>
+// Every computing thread calls it.
+template <class Config>
 QOPS_DEVICE void prefetch_weights(const Gemm& g, const Plan& plan, int channel, InputRange range) {
-  const int end = min(min(range.begin + plan.prefetch * kTile.inputs(), range.end), g.k);
+  constexpr Tile kTile = Config::kTile;
+  const int end = min(min(range.begin + plan.prefetch, range.end), g.k);
   if (end == range.begin) return;
   const int first = channel / kTileChannels,
             tiles = min(ceil_div(kTile.channels(), kTileChannels), g.tiles() - first);
-  const int bytes = (end - range.begin) * kTileChannels * info(kFormat).bits / 8;
-  if (plan.flags & 2) {
-    const int stride = plan.flags & 4 ? 64 : 128;
-    for (int at = threadIdx.x * stride; at < bytes; at += kThreads * stride)
-      for (int t = 0; t < tiles; ++t) ptx::prefetch_line(codes_at<kFormat>(g, first + t, range.begin) + at);
-  } else if (threadIdx.x < tiles) {
-    ptx::prefetch_bytes(codes_at<kFormat>(g, first + threadIdx.x, range.begin), bytes);
+  const int bytes = (end - range.begin) * kTileChannels * Config::kInfo.bits / 8;
+#pragma unroll 1
+  for (int at = threadIdx.x * 128; at < bytes; at += kTile.warps() * 32 * 128) {
+#pragma unroll 1
+    for (int t = 0; t < tiles; ++t) ptx::prefetch_line(codes_at<Config>(g, first + t, range.begin) + at);
   }
   // A thread for each 32 channels of each group.
   constexpr int kPieces = kTile.channels() / 32;
   const int group = (range.begin >> g.group_shift) + threadIdx.x / kPieces;
   const int column = channel + threadIdx.x % kPieces * 32;
   if (group > (end - 1) >> g.group_shift || group >= g.groups || column >= g.n) return;
-  const int64_t entry = int64_t{group} * g.padded_n() + column;
-  ptx::prefetch_line(g.scales.data + entry * size_of(g.scales.type));
-  if (g.zeros.data) ptx::prefetch_line(g.zeros.data + entry * size_of(g.zeros.type));
+  for (const Table& t : {g.scales, g.zeros}) {
+    if (t.data) ptx::prefetch_line(t.data + (int64_t{group} * g.padded_n() + column) * size_of(t.type));
+  }
 }
 
 }  // namespace qops

@@ -61,7 +61,7 @@ class _Tile(ctypes.Structure):
 
 
 class _Tuning(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int) for name in ("tile", "split", "stages", "prefetch", "flags"))
+    _fields_ = tuple((name, ctypes.c_int) for name in ("tile", "split", "stages", "prefetch", "pair"))
 
 
 @functools.cache
@@ -86,7 +86,7 @@ def tile_names(loop: str | None = None) -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def tuning(
-    tile: str | int = -1, split: int = -1, stages: int = -1, prefetch: int = -1, flags: int = 0
+    tile: str | int = -1, split: int = -1, stages: int = -1, prefetch: int = -1, pair: int = -1
 ) -> Iterator[None]:
     """Overrides the cost model in this thread, for sweeps and tests. -1 leaves a choice to it.
 
@@ -96,8 +96,8 @@ def tuning(
     if isinstance(lib, str):
         raise RuntimeError(lib)
     index = tile_names().index(tile) if isinstance(tile, str) else tile
-    lib.qops_set_tuning(ctypes.byref(_Tuning(index, split, stages, prefetch, flags)))
+    lib.qops_set_tuning(ctypes.byref(_Tuning(index, split, stages, prefetch, pair)))
     try:
         yield
     finally:
-        lib.qops_set_tuning(ctypes.byref(_Tuning(-1, -1, -1, -1, 0)))
+        lib.qops_set_tuning(ctypes.byref(_Tuning(-1, -1, -1, -1, -1)))
