@@ -62,6 +62,11 @@ def room_for_answer(config: Any, inputs: BatchEncoding, wanted: int) -> int:
     return min(wanted, context - used)
 
 
+def cache_keyword(model: Any) -> str:
+    """The argument by which a model takes its cache. The name depends on the release of transformers."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 def stream(
     model: Any,
     tokenizer: Any,

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import inspect
 import json
 import tempfile
 from collections.abc import Callable
@@ -13,17 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, LlamaConfig
 
 import qops
-from qops.bench import timing
-
-_FIELDS = (
-    *("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"),
-    *("num_hidden_layers", "vocab_size"),
-)
-MODELS = {"llama-3-8b": (4096, 14336, 32, 8, 32, 128256), "smollm2-135m": (576, 1536, 9, 3, 30, 49152)}
-CONTEXT = 512
+from qops.bench import llama, timing
+from qops.bench.llama import CONTEXT
+from qops.bench.shapes import Architecture
+from qops.generate import cache_keyword
 
 
 class Outcome(NamedTuple):
@@ -45,15 +38,10 @@ class _Cache:
         return self.keys.index_copy_(2, self.last, keys), self.values.index_copy_(2, self.last, values)
 
 
-def build(name: str, blocks: int | None, device: torch.device, dtype: torch.dtype) -> Any:
-    """One block is quantized and then copied, so that all of them have memory of their own and one graph."""
-    sizes: dict[str, Any] = dict(zip(_FIELDS, MODELS[name], strict=True))
-    blocks, sizes["num_hidden_layers"] = blocks or sizes["num_hidden_layers"], 1
-    with device:
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes), dtype=dtype)
-    qops.quantize_(model.eval(), qops.marlin_int4(search=False))
-    layers = model.model.layers
-    layers.extend([copy.deepcopy(layers[0]) for _ in range(blocks - 1)])
+def build(sizes: Architecture, device: torch.device, dtype: torch.dtype) -> Any:
+    model = llama.one_block(sizes, device, dtype)
+    qops.quantize_(model, qops.marlin_int4(search=False))
+    llama.repeat_block(model, sizes.num_hidden_layers)
     return model
 
 
@@ -64,10 +52,10 @@ def measure(model: Any, batch: int, rank: int, dora: bool, compiled: bool) -> Ou
     ids = torch.randint(model.config.vocab_size, (batch, 1), device=device)
     position = torch.full((1, 1), CONTEXT - 1, device=device)
     caches = [_Cache(model.config, batch, body.norm.weight) for _ in body.layers]
-    renamed = "cache" in inspect.signature(body.layers[0].forward).parameters  # it depends on the release
+    keyword = cache_keyword(model)
 
     def block(layer: nn.Module, h: Tensor, rotation: tuple[Tensor, Tensor], cache: _Cache) -> Tensor:
-        return layer(h, position_embeddings=rotation, **{"cache" if renamed else "past_key_values": cache})
+        return layer(h, position_embeddings=rotation, **{keyword: cache})
 
     def step(run: Callable[..., Tensor]) -> Tensor:
         h = body.embed_tokens(ids)

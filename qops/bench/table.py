@@ -16,27 +16,35 @@ from qops.bench.results import DENSE, FLOOR, OURS, Row, speedups, totals
 def table(rows: Sequence[Row], title: str) -> str:
     """In Markdown: microseconds summed over the rows' shapes, then the speed-ups of each qops scheme."""
     sums, tokens = totals(rows), sorted({row.m for row in rows})
-    result = Table("us at M =", box=box.MARKDOWN)
     has_host = any(row.host_us is not None for row in rows)
-    for heading in (*map(str, tokens), *(["host/call"] if has_host else [])):
-        result.add_column(heading, justify="right")
+    headings = ["us at M =", *map(str, tokens), *(["host/call"] if has_host else [])]
+    lines = []
 
     def cells(values: dict[int, float], template: str) -> list[str]:
         return [template.format(values[m]) if m in values else "-" for m in tokens]
 
     for name, times in sums.items():
         host = [row.host_us for row in rows if row.contender == name and row.host_us is not None]
-        result.add_row(name, *cells(times, "{:.1f}"), *([f"{statistics.median(host):.1f}"] if host else []))
+        lines.append([name, *cells(times, "{:.1f}"), *([f"{statistics.median(host):.1f}"] if host else [])])
 
     rivals = {name: times for name, times in sums.items() if name.startswith(DENSE)}
     if peers := [times for name, times in sums.items() if not name.startswith((OURS, FLOOR, *DENSE))]:
         reached = {m for times in peers for m in times}
         rivals["best peer"] = {m: min(times[m] for times in peers if m in times) for m in reached}
-    result.add_row()
+    lines.append([])
     for name in (name for name in sums if name.startswith(OURS)):
         for rival, times in rivals.items():
-            result.add_row(f"{name} vs {rival}", *cells(speedups(sums[name], times), "{:.2f}x"))
+            lines.append([f"{name} vs {rival}", *cells(speedups(sums[name], times), "{:.2f}x")])
+    return f"{title}\n\n{markdown(headings, lines)}\n"
 
+
+def markdown(headings: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    """A column of labels, and then columns of numbers."""
+    result = Table(headings[0], box=box.MARKDOWN)
+    for heading in headings[1:]:
+        result.add_column(heading, justify="right")
+    for line in lines:
+        result.add_row(*line)
     text = io.StringIO()
     Console(file=text, width=10_000, color_system=None).print(result)  # fitting a terminal would cut numbers
-    return f"{title}\n\n{text.getvalue().strip()}\n"
+    return text.getvalue().strip()

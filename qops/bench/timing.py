@@ -17,6 +17,7 @@ Call = Callable[[], Tensor]
 _MAX_COPIES = 2048
 _GRAPH_US = 1000  # long enough to hide the graph's own launch
 _BURST_US = 20_000  # short enough that the card does not throttle
+_PATIENCE_US = 800_000  # after which a slow call gets no more samples
 _REST_SECONDS = 0.03
 _HOST_CALLS = 100  # too few to fill the launch queue, which would make the host wait
 
@@ -31,7 +32,7 @@ def copies_needed(nbytes: int, device: torch.device) -> int:
 
 def measure(calls: Sequence[Call], device: torch.device) -> tuple[float, Tensor]:
     """The median microseconds of one call, and a result that the timed calls themselves computed."""
-    return _on_cpu(calls[0]) if device.type == "cpu" else _on_gpu(calls)
+    return wall_clock(calls[0], device) if device.type == "cpu" else _on_gpu(calls)
 
 
 def host_us(call: Call) -> float:
@@ -46,12 +47,16 @@ def host_us(call: Call) -> float:
     return statistics.median(samples)
 
 
-def _on_cpu(call: Call) -> tuple[float, Tensor]:
+def wall_clock(call: Call, device: torch.device) -> tuple[float, Tensor]:
+    """As `measure`, for calls that the host issues and waits for one at a time."""
+    finish = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     y = call()
+    finish()
     samples: list[float] = []
-    while len(samples) < 5 or sum(samples) < _BURST_US:
+    while sum(samples) < (_PATIENCE_US if len(samples) < 5 else _BURST_US):
         start = time.perf_counter()
         y = call()
+        finish()
         samples.append((time.perf_counter() - start) * 1e6)
     return statistics.median(samples), y
 

@@ -10,6 +10,7 @@ import typer
 
 from qops.cli.bench import bench
 from qops.cli.bench_lora import lora, lora_decode
+from qops.cli.bench_model import bench_model
 from qops.cli.generate import generate
 from qops.cli.info import info
 
@@ -25,6 +26,7 @@ app = typer.Typer(
 for command in (info, generate):
     app.command()(command)
 benchmarks = typer.Typer(callback=bench, invoke_without_command=True)
+benchmarks.command("model")(bench_model)
 benchmarks.command()(lora)
 benchmarks.command()(lora_decode)
 app.add_typer(benchmarks, name="bench")

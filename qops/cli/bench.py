@@ -63,10 +63,10 @@ def bench(
 
     target = options.use_device(device)
     activations = options.dtype_on(target, dtype)
-    names = _items(shapes or _DEFAULT_SHAPES[target.type])
+    names = options.items(shapes or _DEFAULT_SHAPES[target.type])
     layers = list(dict.fromkeys(shape for name in names for shape in shapes_named(name)))
     counts = _token_counts(tokens or _DEFAULT_TOKENS[target.type])
-    configs = {name: options.config_named(name, group_size) for name in _items(scheme)}
+    configs = {name: options.config_named(name, group_size) for name in options.items(scheme)}
     rivals = _peers_named(peers, target)
     with contextlib.nullcontext() if backend is None else dispatch.backend(backend):
         chosen, _ = dispatch.choose(target)
@@ -85,20 +85,16 @@ def bench(
         raise RuntimeError(f"wrong results from {', '.join(sorted({r.contender for r in outcome.wrong}))}")
 
 
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",")]
-
-
 def _token_counts(text: str) -> list[int]:
-    if not all(item.isdecimal() and int(item) > 0 for item in _items(text)):
+    if not all(item.isdecimal() and int(item) > 0 for item in options.items(text)):
         raise ValueError(f"--tokens takes positive integers separated by commas, got {text!r}")
-    return sorted({int(item) for item in _items(text)})
+    return sorted({int(item) for item in options.items(text)})
 
 
 def _peers_named(text: str | None, device: torch.device) -> dict[str, Contender]:
     if text is None:
         return PEERS if device.type == "cuda" else {}
-    names, known = [] if text == "none" else _items(text), PEERS | A8_PEERS
+    names, known = [] if text == "none" else options.items(text), PEERS | A8_PEERS
     for name in names:
         if name not in known:
             raise ValueError(f"unknown peer {name!r}: expected none, or any of {', '.join(known)}")

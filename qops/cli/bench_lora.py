@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from qops.bench import lora as suite
 from qops.bench.floor import measure_floor
-from qops.bench.shapes import shapes_named
+from qops.bench.shapes import model_named, shapes_named
 from qops.cli import options
 
 
@@ -74,8 +74,8 @@ def _batch(text: str) -> tuple[int, int]:
 
 
 def lora_decode(
-    model: Annotated[str, typer.Option(help="The shape: llama-3-8b or smollm2-135m.")] = "llama-3-8b",
-    blocks: Annotated[int | None, typer.Option(min=1, help="Decoder layers.", show_default="all")] = None,
+    model: options.ShapeOption = "llama-3-8b",
+    blocks: options.BlocksOption = None,
     batch: Annotated[int, typer.Option(min=1, help="Sequences, each with an adapter of its own.")] = 32,
     rank: Annotated[int, typer.Option(min=1, max=256)] = 16,
     dora: Annotated[bool, typer.Option(help="Leave the pool ready for DoRA adapters.")] = True,
@@ -86,10 +86,8 @@ def lora_decode(
     """Time a decode step of an int4 model with random weights, without adapters and with them."""
     from qops.bench import lora_decode  # transformers is an extra
 
-    if model not in lora_decode.MODELS:
-        raise ValueError(f"unknown model {model!r}: expected one of {', '.join(lora_decode.MODELS)}")
     target = options.use_device(device)
-    network = lora_decode.build(model, blocks, target, options.dtype_on(target, dtype))
+    network = lora_decode.build(model_named(model, blocks), target, options.dtype_on(target, dtype))
     outcome = lora_decode.measure(network, batch, rank, dora, compile)
 
     mode = "compiled" if compile else "eager"

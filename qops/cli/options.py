@@ -11,6 +11,7 @@ import torch
 import typer
 
 import qops
+from qops.bench.shapes import MODELS
 from qops.quantize.configs import Config
 
 _SCHEMES: dict[str, Callable[..., Config]] = {
@@ -43,6 +44,13 @@ GroupSizeOption = Annotated[
     int | None,
     typer.Option(help="Inputs to a scale: 32, 64, 128, 256, or -1 for all.", show_default="the scheme's own"),
 ]
+ShapeOption = Annotated[str, typer.Option(help=f"The shape: {', '.join(MODELS)}.")]
+BlocksOption = Annotated[int | None, typer.Option(min=1, help="Decoder layers.", show_default="all")]
+
+
+def items(text: str) -> list[str]:
+    """A list as the command line gives it."""
+    return list(dict.fromkeys(item.strip() for item in text.split(",")))
 
 
 def config_named(scheme: str, group_size: int | None) -> Config:

@@ -7,6 +7,7 @@ from torch._dynamo.testing import CompileCounter
 
 from qops.bench import lora
 from qops.bench.floor import Floor
+from qops.bench.shapes import MODELS, Architecture
 from qops.cli import bench_lora
 
 
@@ -48,8 +49,8 @@ def test_bad_options(refused, tmp_path, line, cause):
 
 
 def test_decode_compiles_one_block_without_the_pool_and_one_with_it(run, monkeypatch, device):
-    lora_decode = pytest.importorskip("qops.bench.lora_decode")
-    monkeypatch.setitem(lora_decode.MODELS, "tiny", (256, 512, 4, 2, 3, 96))
+    pytest.importorskip("transformers")
+    monkeypatch.setitem(MODELS, "tiny", Architecture(256, 512, 4, 2, 64, 3, 96))
     counter = CompileCounter()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     code, out, err = run("bench", "lora-decode", "--model", "tiny", "--batch", 4, "--device", device)
