@@ -27,7 +27,7 @@ In the last, `w` is entry `layer` of a dense [layers, N, K] array ([layers, K, N
 dtype of x, at the raw address `addresses[j]` (int64; 0 skips the segment). Nothing can check an address.
 
 Routing, ranks and scales are read on the device, so changing their contents neither recompiles nor outdates a
-captured graph. Sums are float32 in a fixed order, and `lora` may round the rank vector to the dtype of x. Any
+captured graph. Sums are float32 in a fixed order, and an expand may round v to the precision of b. Any
 strides work; dense last dimensions and sizes that are multiples of 8 are fastest. Outputs must overlap
 neither each other nor an input. The ops are for inference, and record no gradient.
 """

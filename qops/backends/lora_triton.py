@@ -1,6 +1,6 @@
 """The LoRA ops as one Triton kernel: a matmul whose weight depends on the row.
 
-It serves large batches, which are bound by bandwidth, and whatever else the fused CUDA kernel does not take.
+It serves whatever the fused CUDA kernel does not take, and GPUs without the CUDA library.
 A program has a tile of consecutive rows, and makes one masked pass for each adapter among them. So no sorting
 is needed, and a prefill, whose sequences are long, takes one pass nearly everywhere.
 """
@@ -192,9 +192,14 @@ def _tile(m: int, n: int, k: int, wide: bool) -> _Tile:
     def block(size: int, limit: int) -> int:
         return min(max(triton.next_power_of_2(size), 16), limit)
 
-    if k <= 256:  # an expand, which streams y
-        return _Tile(block(m, 64), block(n, 128), block(k, 32 if wide else 64), warps=4, stages=1)
-    return _Tile(block(m, 32), block(n, 64), 32 if wide else 128, warps=4, stages=4)
+    if k <= 256:  # an expand streams y, in tiles small enough that many are in flight
+        tall = k > 16 and m > 32
+        return _Tile(64 if tall else 32, block(n, 64), block(k, 64), warps=4 if tall else 2, stages=1)
+    if n <= 16:  # a shrink streams x, and only short tiles make enough programs
+        return _Tile(16, 16, 128, warps=2, stages=4)
+    if n <= 256:
+        return _Tile(16, block(n, 64), 64 if wide else 256, warps=4, stages=3)
+    return _Tile(block(m, 64), 64, 32 if wide else 64, warps=4, stages=3)
 
 
 def _launch(

@@ -12,10 +12,10 @@ namespace {
 using Tensors = std::vector<Tensor>;
 using Sizes = std::span<const int64_t>;
 
-// Above this, the larger tiles of the Triton kernel read the factors less often.
-constexpr int64_t kMaxRows = 1024;
+// Long jobs need Hopper's shared memory. Elsewhere, Triton's larger tiles read the factors less often.
+constexpr int kMaxPortableRows = 1024;
 
-thread_local Plan forced_plan;
+thread_local Tuning forced_plan;
 
 class Call {
  public:
@@ -34,7 +34,8 @@ class Call {
   void run(StableIValue* stack) {
     if (launch()) return;
     call_python("_qops::lora_in_python", stack, y_, x_, a_, b_, slots_, ranks_, scales_, starts_, ends_);
-    if (const std::string refusal = take_string(stack[0]); !refusal.empty()) throw std::invalid_argument(refusal);
+    if (const std::string refusal = take_string(stack[0]); !refusal.empty())
+      throw std::invalid_argument(refusal);
   }
 
  private:
@@ -46,20 +47,27 @@ class Call {
 
     const DeviceGuard guard(device_);
     const std::optional<Loop> loop = choose_loop(device_);
-    if (!loop) return false;
-    int sms;
+    if (!loop || (*loop != Loop::kWgmma && p.m > kMaxPortableRows)) return false;
+    int sms, major;
     check(cudaSetDevice(device_));  // a new thread has no context yet
     check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device_));
-    launch_fused(p, sms, *loop == Loop::kWgmma, forced_plan, current_queue(device_));
+    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device_));
+    launch_fused(p, make_plan(p, sms, *loop == Loop::kWgmma, forced_plan), major == 9,
+                 current_queue(device_));
     return true;
   }
 
   bool describe_input(Problem& p) {
     if (!x_.is_cuda() || x_.dim() == 0 || x_.numel() == 0) return false;
-    if (y_.empty() || y_.size() > kMaxOutputs || a_.size() != y_.size() || b_.size() != y_.size()) return false;
+    if (y_.empty() || y_.size() > kMaxOutputs || a_.size() != y_.size() || b_.size() != y_.size())
+      return false;
     const int64_t k = x_.sizes().back(), m = x_.numel() / k, slots = a_[0].dim() ? a_[0].size(0) : 0;
-    if (m > (forced_plan.cluster ? kSizeLimit - 1 : kMaxRows) || !is_size(slots)) return false;
-    p = {.type = element_of(x_), .m = int(m), .k = int(k), .slots = int(slots), .output_count = int(y_.size())};
+    if (!is_size(m) || !is_size(slots)) return false;
+    p = {.type = element_of(x_),
+         .m = int(m),
+         .k = int(k),
+         .slots = int(slots),
+         .output_count = int(y_.size())};
     const std::array<int64_t, 2> table{p.output_count, slots};
     return size_of(p.type) == 2 && describe(p.x, x_, k) &&
            (!ranks_ || is_dense(*ranks_, ScalarType::Int, table)) &&
@@ -108,8 +116,8 @@ class Call {
 
   bool describe_rows(Matrix& matrix, const Tensor& t, int64_t stride) const {
     const int64_t columns = t.sizes().back();
-    matrix = {static_cast<uint16_t*>(const_cast<void*>(t.const_data_ptr())), stride};
-    return is_here(t, x_.scalar_type()) && is_size(columns) && is_aligned(matrix.data) &&
+    matrix = {static_cast<uint16_t*>(const_cast<void*>(t.const_data_ptr())), int(stride)};
+    return is_here(t, x_.scalar_type()) && is_size(columns) && is_size(stride) && is_aligned(matrix.data) &&
            (columns | stride) % kVector == 0;
   }
 
@@ -139,8 +147,7 @@ STABLE_TORCH_LIBRARY_IMPL(qops, CUDA, library) { library.impl("lora", &lora); }
 }  // namespace
 }  // namespace qops::lora
 
-// Overrides the plan in this thread. With a cluster size, the fused kernel takes any number of rows.
-extern "C" [[gnu::visibility("default")]] void qops_force_lora_plan(int cluster, int teams, int busy_teams,
-                                                                    int prefetch_bytes) {
-  qops::lora::forced_plan = {cluster, teams, busy_teams, prefetch_bytes};
+// Overrides the plan in this thread, for tests and sweeps.
+extern "C" [[gnu::visibility("default")]] void qops_force_lora_plan(int rows, int cluster, int teams) {
+  qops::lora::forced_plan = {rows, cluster, teams};
 }

@@ -1,4 +1,4 @@
-// Sorts a window of rows into jobs of up to 16 rows that share an adapter. Every CTA does so for itself, which
+// Sorts a window of rows into jobs of rows that share an adapter. Every CTA does so for itself, which
 // costs less than another launch would, and all come to the same list.
 #pragma once
 
@@ -7,10 +7,7 @@
 
 namespace qops::lora {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
-constexpr int kWindow = kThreads;  // a thread routes one row
-constexpr int kJobRows = 16;
-constexpr int kNoSlot = -1;
+constexpr int kNoSlot = -1, kNoRow = -1;
 
 // Loads past L1, and again each time, because routing is read once before the previous kernel has ended.
 template <class T>
@@ -22,7 +19,9 @@ QOPS_DEVICE T load_fresh(const T* p) {
 struct Index {
   int low = kNoSlot, high = 0;
 
-  QOPS_DEVICE int slot(const Problem& p) const { return high == 0 && 0 <= low && low < p.slots ? low : kNoSlot; }
+  QOPS_DEVICE int slot(const Problem& p) const {
+    return high == 0 && 0 <= low && low < p.slots ? low : kNoSlot;
+  }
 };
 
 QOPS_DEVICE Index read_index(const Problem& p, int row) {
@@ -48,10 +47,15 @@ QOPS_DEVICE int read_rank(const Output& out, int slot) {
 }
 
 struct Job {
+  const Output& output;
   int slot, rank, row_count;
+  const int* rows;
+
+  QOPS_DEVICE int row(int i) const { return i < row_count ? rows[i] : kNoRow; }
 };
 
 // Lives in shared memory. All threads must call each method.
+template <int kJobRows>
 class JobList {
  public:
   // Takes the adapter of this thread's row, and returns the number of jobs.
@@ -62,9 +66,9 @@ class JobList {
     ranks_[threadIdx.x] = rank;
     __syncthreads();
 
-    // The row's place among those with its adapter. Every sixteenth opens a job.
+    // The row's place among those with its adapter. Each multiple of `kJobRows` opens a job.
     int place = __popc(__match_any_sync(~0u, slot) & earlier_lanes);
-    if (rank > 0) {
+    if (slot != kNoSlot) {
 #pragma unroll 8
       for (int i = 0; i < warp * 8; ++i) {
         const int4 other = reinterpret_cast<const int4*>(slots_)[i];
@@ -83,18 +87,18 @@ class JobList {
       if (w < warp) index += opened_[w];
       count += opened_[w];
     }
-    if (opens) heads_[index] = {slot, rank, place / kJobRows};
+    if (opens) openers_[index] = threadIdx.x;
     __syncthreads();
     return count;
   }
 
-  // Makes a job the one whose rows `row` returns.
-  QOPS_DEVICE Job select(int index, int own_row) {
-    const Head head = heads_[index];
-    const unsigned place = places_[threadIdx.x] - head.chunk * kJobRows;
-    const bool member = slots_[threadIdx.x] == head.slot && place < kJobRows;
+  // The job's rows stay valid until the next call.
+  QOPS_DEVICE Job select(int index, const Output& out, int own_row) {
+    const int opener = openers_[index], slot = slots_[opener];
+    const unsigned place = places_[threadIdx.x] - places_[opener];
+    const bool member = own_slot() == slot && place < kJobRows;
     if (member) rows_[place] = own_row;
-    return {head.slot, head.rank, __syncthreads_count(member)};
+    return {out, slot, min(ranks_[opener], out.max_rank), __syncthreads_count(member), rows_};
   }
 
   // Whether the list was built with these for this thread's row.
@@ -103,16 +107,11 @@ class JobList {
   }
 
   QOPS_DEVICE int own_slot() const { return slots_[threadIdx.x]; }
-  QOPS_DEVICE int row(int i) const { return rows_[i]; }
 
  private:
-  struct Head {
-    int slot, rank, chunk;
-  };
-
   alignas(16) int slots_[kWindow];
   int ranks_[kWindow], places_[kWindow], opened_[kWarps], rows_[kJobRows];
-  Head heads_[kWindow];
+  uint8_t openers_[kWindow];
 };
 
 }  // namespace qops::lora

@@ -12,9 +12,9 @@ constexpr int kVector = 8;  // elements in 16 bytes, of which all widths, stride
 // Rows of 16-bit elements. Strides count elements.
 struct Matrix {
   uint16_t* data;
-  int64_t stride;
+  int stride;
 
-  constexpr uint16_t* row(int i) const { return data + i * stride; }
+  constexpr uint16_t* row(int i) const { return data + int64_t{i} * stride; }
 };
 
 struct Stack {
@@ -47,14 +47,36 @@ struct Problem {
   Output outputs[kMaxOutputs];
 };
 
-// How a launch is spread over the GPU. As an override for tests and sweeps, 0 leaves a choice to the plan.
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kWindow = kThreads;               // rows that a CTA routes, one for each thread
+constexpr int kShortJob = 16, kLongJob = 64;    // the most rows in a job, for decode and for prefill
+constexpr int kLowRanks = 16, kHighRanks = 64;  // in a stage; each job takes the one that suits its adapter
+constexpr int kStages = 4;
+constexpr int kMaxCluster = 8;
+constexpr int kHopperSharedBytes = 227 * 1024, kPortableSharedBytes = 99 * 1024, kStaticSharedBytes = 4096;
+
+// The inputs or channels in a stage.
+constexpr int stage_width(int rows, int ranks) { return rows + ranks <= 32 ? 256 : 128; }
+constexpr int stage_bytes(int rows, int ranks) { return (rows + ranks) * stage_width(rows, ranks) * 2; }
+
+// More teams on one job would leave their CTAs less than a stage to expand.
+constexpr int max_parts(int n, int cluster) { return ceil_div(n, cluster * 256); }
+
 struct Plan {
-  int cluster;         // CTAs in a team
-  int teams;           // for each output and window of rows
-  int busy_teams;      // how many of them to keep busy, by splitting the channels, when jobs are few
-  int prefetch_bytes;  // of B, that a warp keeps on their way to L2
+  int rows;     // kShortJob or kLongJob
+  int cluster;  // CTAs in a team
+  int teams;    // for each output and window
+  // Dynamic shared memory holds the ring, v and the inbox.
+  int v_offset, v_stride, inbox_offset, shared_bytes;
 };
 
-void launch_fused(const Problem& p, int sms, bool has_clusters, const Plan& forced, Queue queue);
+// Overrides for tests and sweeps; 0 leaves a choice open.
+struct Tuning {
+  int rows, cluster, teams;
+};
+
+Plan make_plan(const Problem& p, int sms, bool hopper_features, const Tuning& forced);
+
+void launch_fused(const Problem& p, const Plan& plan, bool on_hopper, Queue queue);
 
 }  // namespace qops::lora

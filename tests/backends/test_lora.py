@@ -55,12 +55,12 @@ def backend(request):
 
 
 @contextlib.contextmanager
-def forced_plan(cluster, teams, busy_teams):
-    cuda.library().qops_force_lora_plan(cluster, teams, busy_teams, 0)
+def forced_plan(rows, cluster, teams):
+    cuda.library().qops_force_lora_plan(rows, cluster, teams)
     try:
         yield
     finally:
-        cuda.library().qops_force_lora_plan(0, 0, 0, 0)
+        cuda.library().qops_force_lora_plan(0, 0, 0)
 
 
 def clones(tensors):
@@ -226,11 +226,13 @@ def test_the_shapes_of_a_real_model(backend, m):
 
 @fused_kernels
 @pytest.mark.parametrize("cluster", [1, 2, 4, 8])
-def test_every_plan_of_the_fused_kernel(backend, cluster):
+@pytest.mark.parametrize("rows", [16, 64])
+def test_every_plan_of_the_fused_kernel(backend, rows, cluster):
     adapters = backend.adapters([1, 16, 17, 40, 64, 100, 128], 1096, (4104, 8), torch.bfloat16)
-    for teams, busy_teams, m in (1, 1, 40), (3, 9, 3), (16, 16, 2), (5, 5, 600):
-        with forced_plan(cluster, teams, busy_teams):
+    for teams, m in (1, 40), (9, 3), (16, 2), (5, 600):
+        with forced_plan(rows, cluster, teams):
             adapters.check(backend.slots(7, m))
+            adapters.check(backend.slots(7, m).sort().values)
 
 
 @gpu_kernels
@@ -290,6 +292,5 @@ def test_offsets_past_two_to_the_31(backend, m):
     adapters = backend.adapters([16, 8], 64, (12288,), torch.bfloat16)
     x, slots = backend.randn(m, 64, dtype=torch.bfloat16), backend.slots(2, m)
     y = x.new_ones(m, 12288)
-    with contextlib.nullcontext() if backend.name == "triton" else forced_plan(1, 0, 0):
-        adapters.apply([y], x, slots)
+    adapters.apply([y], x, slots)
     adapters.assert_applied([y[-99:]], [torch.ones_like(y[-99:])], x[-99:], slots[-99:])
