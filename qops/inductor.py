@@ -1,8 +1,4 @@
-"""Has Inductor quantize an input once, however many layers share it.
-
-Inductor does not merge repeated calls of a custom op. This rule does, for that one op. It runs on the
-functional graph, where a tensor that was written to between two layers has become another node.
-"""
+"""Hooks the rewrites of qops into Inductor, without touching its config."""
 
 from __future__ import annotations
 
@@ -12,9 +8,23 @@ from typing import Any
 import torch
 
 
+def install() -> None:
+    """Adds the rewrites. The ops' fakes call this, as they run before a compilation looks in any cache.
+
+    It imports Inductor, which is too slow for `import qops`.
+    """
+    from qops.fuse import hook
+
+    _share_quantized_tokens()
+    hook.attach()
+
+
 @functools.cache
-def share_quantized_tokens() -> None:
-    """Registers the rule. That imports Inductor, which is too slow for `import qops`."""
+def _share_quantized_tokens() -> None:
+    """Inductor does not merge repeated calls of a custom op. This rule does, for that one op.
+
+    It runs on the functional graph, where a tensor that was written to between two layers is another node.
+    """
     from torch._inductor.fx_passes.post_grad import pass_patterns
     from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 

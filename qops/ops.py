@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qops import dispatch
+from qops import dispatch, inductor
 from qops.backends import cpu, cuda
 from qops.layout import PackedWeight
 from qops.scheme import FLOAT_DTYPES, expect
@@ -94,6 +94,7 @@ def _linear_in_python(x: Tensor, *rest: Any) -> Tensor:
 
 
 def _linear_fake(x: Tensor, *rest: Any) -> Tensor:
+    inductor.install()
     w, _, _ = _operands(x, *rest)
     return x.new_empty(*x.shape[:-1], w.extent.shape[0])
 

@@ -121,7 +121,7 @@ def _empty_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _quantize_fake(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    inductor.share_quantized_tokens()  # every compilation comes through here first
+    inductor.install()
     return _empty_tokens(x, dtype)
 
 
@@ -179,6 +179,7 @@ def _linear_in_python(x: Tensor, token_scales: Tensor, *rest: Any) -> Tensor:
 
 
 def _linear_fake(x: Tensor, *rest: Any) -> Tensor:
+    inductor.install()
     extent = _operands(x, *rest).extent
     return extent.new_empty(*x.shape[:-1], extent.shape[0])
 

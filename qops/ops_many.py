@@ -4,8 +4,8 @@ Only `qops.fuse` writes this op into a graph, and it is private so that no expor
 library is its CUDA kernel, and hands back what it cannot serve in one launch.
 
 Each of `zeros`, `channel_scales` and `biases` is empty or has a tensor for each weight, and float `zeros` are
-offsets. Without `token_scales` each result is that of `qops::linear`, and with them that of `qops::linear_a8`.
-With a `gate`, two weights give the one result gate(first) * second.
+offsets. Without `token_scales` each result is that of `qops::linear`, and with them that of
+`qops::linear_a8`. With a `gate`, two weights give the one result gate(first) * second.
 """
 
 from __future__ import annotations

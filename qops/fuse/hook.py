@@ -1,0 +1,57 @@
+"""Makes the pass a part of Inductor's back end for each device.
+
+Unlike a pattern, such a pass has a share in the keys of the FX-graph and AOTAutograd caches. Unlike the
+custom passes of Inductor's config, it takes no place that is the user's, and it runs after theirs.
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
+from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
+from torch._inductor.virtualized import V
+
+from qops.fuse import gates
+from qops.fuse.layers import fuse_layers
+
+_PACKAGE = Path(__file__).parents[1]
+_SOURCES = *sorted(_PACKAGE.glob("fuse/*.py")), _PACKAGE / "inductor.py", _PACKAGE / "ops_many.py"
+_SOURCE_HASH = get_hash_for_files(tuple(map(str, _SOURCES)))
+
+
+def _enabled() -> bool:
+    setting = os.environ.get("QOPS_FUSION") or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"QOPS_FUSION must be 0 or 1, got {setting!r}")
+    return setting == "1"
+
+
+class _Pass(CustomGraphModulePass):
+    """Runs the pass that the device had, if any, and then fuses."""
+
+    def __init__(self, device: str, earlier: CustomGraphModulePass | None) -> None:
+        self.device, self.earlier = device, earlier
+
+    def __call__(self, module: torch.fx.GraphModule) -> None:
+        if self.earlier:
+            self.earlier(module)
+        # AOTInductor's packages outlive a release, so they must not hold the private op.
+        if _enabled() and V.aot_compilation is not True:
+            fuse_layers(module.graph)
+
+    def uuid(self) -> Any:
+        earlier = self.earlier.uuid() if self.earlier else None
+        return earlier, _SOURCE_HASH, _enabled(), gates.gates_run(torch.device(self.device))
+
+
+def attach() -> None:
+    """May be called again, and then also follows a back end that was registered since."""
+    init_backend_registration()
+    for device in "cpu", "cuda":
+        earlier = custom_backend_passes.get(device)
+        if not isinstance(earlier, _Pass):
+            custom_backend_passes[device] = _Pass(device, earlier)

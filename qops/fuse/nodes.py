@@ -1,0 +1,72 @@
+"""What the pass needs to know about a node of Inductor's graph.
+
+That graph is functional: a tensor that was written to has become another node.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+aten, qops = torch.ops.aten, torch.ops.qops
+CAST = torch.ops.prims.convert_element_type.default
+LAYERS = qops.linear.default, qops.linear_a8.default
+# These keep every element, in its order.
+RESHAPES = {
+    aten.alias.default,
+    aten.clone.default,
+    aten.reshape.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.unsqueeze.default,
+    aten.view.default,
+}
+# Two calls of one of these on equal arguments are equal, and a call may move up the graph.
+PURE = RESHAPES | {
+    CAST,
+    aten.expand.default,
+    aten.permute.default,
+    aten.select.int,
+    aten.slice.Tensor,
+    aten.sym_size.int,
+    operator.getitem,
+    operator.add,  # of sizes
+    operator.floordiv,
+    operator.mul,
+    operator.sub,
+    qops.quantize_tokens.default,
+}
+
+
+def arguments(layer: Node) -> dict[str, Any]:
+    """By name, without those that are None."""
+    names = (argument.name for argument in layer.target._schema.arguments)  # type: ignore[union-attr]
+    given = dict(zip(names, layer.args, strict=False)) | layer.kwargs
+    return {name: argument for name, argument in given.items() if argument is not None}
+
+
+def fake(node: Node) -> Tensor:
+    return node.meta["val"]
+
+
+def elements(node: Node) -> Hashable:
+    """Equal for two nodes that surely hold the same elements in the same order, in whatever shape."""
+    if node.target in RESHAPES:
+        return elements(node.all_input_nodes[0])
+    if node.target is CAST:
+        return CAST, elements(node.all_input_nodes[0]), node.args[1]
+    if node.target in PURE and not node.kwargs:
+        return node.target, value(node.args)
+    return node
+
+
+def value(argument: Any) -> Hashable:
+    """Equal for two arguments that are surely equal."""
+    if isinstance(argument, Node):
+        return elements(argument), str(getattr(argument.meta.get("val"), "shape", None))
+    return tuple(map(value, argument)) if isinstance(argument, list | tuple) else argument
