@@ -13,8 +13,10 @@ Plan make_plan(const Problem& p, int sms, bool hopper_features, const Tuning& fo
     rank = std::max(rank, p.outputs[i].max_rank);
   }
 
-  // Long jobs read the factors less often, which pays once short ones would fill the GPU.
-  Plan plan{.rows = hopper_features && p.m > sms * kShortJob ? kLongJob : kShortJob};
+  // Long jobs read the factors less often. That pays at high ranks, once short ones would not all run at
+  // once.
+  const bool is_long = rank > kLowRanks && int64_t{p.m} * p.output_count > 2 * sms * kShortJob;
+  Plan plan{.rows = hopper_features && is_long ? kLongJob : kShortJob};
   if (hopper_features && forced.rows) plan.rows = forced.rows;
   const int windows = ceil_div(p.m, kWindow), groups = windows * p.output_count;
   const int adapters = std::min({p.slots, p.routing.entries, p.m});
@@ -41,7 +43,10 @@ Plan make_plan(const Problem& p, int sms, bool hopper_features, const Tuning& fo
   while (plan.cluster > 1 && !suits(plan.cluster)) plan.cluster /= 2;
   plan.shared_bytes = shared_bytes(plan.cluster);
 
-  plan.teams = std::clamp(teams_at_once(plan.cluster), jobs, jobs * max_parts(n, plan.cluster));
+  plan.teams = jobs * std::clamp(teams_at_once(plan.cluster) / jobs, 1, max_parts(n, plan.cluster));
+  // A change of adapter can split a job in two, and the team that took both would finish last by far.
+  if (windows > 1 && (p.routing.starts || p.routing.rows_per_entry % plan.rows))
+    plan.teams = std::max(plan.teams, kWindow / plan.rows + std::min(ceil_div(adapters - 1, windows), 2));
   if (forced.teams) plan.teams = forced.teams;
   return plan;
 }

@@ -25,8 +25,7 @@ QOPS_DEVICE Range piece_of(int size, int part, int parts) {
   return {min(part * length, size), min((part + 1) * length, size)};
 }
 
-// Copies the first `elements` of a vector, and fills the rest with zeros. If there are none, it reads
-// nothing.
+// Copies the first `elements` of a vector, and fills the rest with zeros. With 0, nothing is read.
 QOPS_DEVICE void copy_vector(void* shared, const uint16_t* global, int elements) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(ptx::shared_address(shared)),
                "l"(global), "r"(2 * elements)
@@ -273,8 +272,7 @@ class Task {
     }
   }
 
-  // Hidden from the compiler, which would hoist all that follows from it out of the loop over jobs, and
-  // spill.
+  // Hidden from the compiler, which would hoist all that depends on it out of the job loop, and spill.
   const unsigned thread_ = unsigned(ptx::keep(threadIdx.x)) % kThreads;
   const Job job_;
   const Matrix &x_, &y_;  // kernel parameters, which take no registers

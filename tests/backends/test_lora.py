@@ -217,7 +217,7 @@ def test_segmented_matmul_at_reads_raw_addresses(backend, transposed):
 
 
 @gpu_kernels
-@pytest.mark.parametrize("m", [1, 32, 300, 2500])
+@pytest.mark.parametrize("m", [1, 32, 300, 4500])
 def test_the_shapes_of_a_real_model(backend, m):
     adapters = backend.adapters([16, 64, 8, 33] * 4, 4096, (4096, 1024), torch.bfloat16)
     adapters.check(backend.slots(16, m).abs())
