@@ -15,8 +15,9 @@ def quantize_(model: nn.Module, config: Configs, filter_fn: Filter | None = None
 
     `config` is a config such as `marlin_int4()`, or a dict from name pattern to config (or None, to leave a
     layer in float) in which the first match wins. `filter_fn(module, name)` says which linear layers to take.
-    A language model's head is taken only if the filter or a pattern asks for it. If this raises `ValueError`
-    or `TypeError`, the model is as it was.
+    A language model's head is taken only if the filter or a pattern asks for it, as in
+    `{"lm_head": marlin_int8(), "*": marlin_int4()}`. An embedding that is tied to a head which a pattern
+    names shares its quantized weight. If this raises `ValueError` or `TypeError`, the model is as it was.
     """
     report = quantize_model(model, config, filter_fn)
     make_savable(model)

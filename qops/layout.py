@@ -178,6 +178,20 @@ def unpack(packed: PackedWeight, scheme: Scheme | None = None) -> PlainWeight:
     return PlainWeight(scheme, codes, packed.scales[:, :n].t(), *tables, group_index)
 
 
+def select_channels(packed: PackedWeight, index: Tensor) -> PackedWeight:
+    """The weight's rows at `index`, followed by padding. It moves whole words, and unpacks nothing."""
+    (n, k, _), (tiles, chunks, _), count = packed.extent.shape, packed.codes.shape, index.shape[0]
+    checked = torch.arange(n, device=index.device).index_select(0, index)  # or padding could pass for a row
+    taken = count // TILE_N + 2  # never one tile, for which compiled code would specialize
+    rows = F.pad(checked, (0, taken * TILE_N - count))
+    pairs = packed.codes.view(tiles, chunks, TILE_N // 2, 8, 2)
+    words = pairs[rows // TILE_N, :, rows % TILE_N // 2, :, rows % 2]
+    codes = words.reshape(taken, TILE_N // 2, 2, chunks, 8).permute(0, 3, 1, 4, 2).flatten(2).contiguous()
+    names = ("scales", "zeros", "offsets", "channel_scales")
+    tables = {name: t.index_select(-1, rows) for name in names if (t := getattr(packed, name)) is not None}
+    return packed._replace(extent=packed.extent.new_empty(taken * TILE_N, k, 0), codes=codes, **tables)
+
+
 def _sort_into_groups(plain: PlainWeight) -> tuple[PlainWeight, Tensor | None]:
     """The column order in which each group is one run of `group_size` columns, if that is not the model's.
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
@@ -113,6 +113,10 @@ def _encode(
         return [name] if in_file == name else [in_file, name]
 
     quantized = {key: w for key, w in state.items() if isinstance(w, MarlinQTensor)}
+    # Other loaders know no quantized embedding, so one that shares the head's weight is written out in float.
+    lookups = [name for name, m in model.named_modules(remove_duplicate=False) if isinstance(m, nn.Embedding)]
+    for key in quantized.keys() & {f"{name}.weight" for name in lookups}:
+        state = state | {key: quantized.pop(key).dequantize().cpu()}
     floats = remove_tied_weights_from_state_dict(
         {k: t for k, t in state.items() if k not in quantized}, model
     )

@@ -42,6 +42,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
+def _is_lookup(module: nn.Module) -> bool:
+    """Whether this is an embedding that never writes to its weight."""
+    return isinstance(module, nn.Embedding) and module.max_norm is None
+
+
 def choose_layers(
     model: nn.Module, config: Configs, filter_fn: Filter | None = None
 ) -> tuple[list[Layer], dict[str, str]]:
@@ -78,8 +83,14 @@ def choose_layers(
                 label = name if attribute == "weight" else f"{name}.{attribute}".lstrip(".")
                 holders.setdefault(id(w), {})[label] = module, verdict(name, module, attribute, w)
 
+    def is_named(name: str) -> bool:
+        return not isinstance(config, Config) and _singles_out(_first_match(config, name) or "*", name)
+
     layers, reasons = [], {}
     for tied in holders.values():
+        # An embedding follows its head, if a pattern names that. A filter's yes may be a blanket one.
+        if named := [use for name, (_, use) in tied.items() if isinstance(use, Config) and is_named(name)]:
+            tied |= {name: (module, named[0]) for name, (module, _) in tied.items() if _is_lookup(module)}
         uses = {name: (outcome, is_conv1d(module)) for name, (module, outcome) in tied.items()}
         outcome, transposed = next(iter(uses.values()))
         if isinstance(outcome, Config) and len(set(uses.values())) == 1:
@@ -91,6 +102,8 @@ def choose_layers(
             else:
                 other = next(other for other in uses if uses[other] != use)
                 reasons[name] = f"tied to {other}, which is not to be quantized in the same way"
+                if _is_lookup(tied[other][0]) and not named:
+                    reasons[name] = f"tied to {other}; a pattern that names this layer quantizes both"
     return layers, reasons
 
 

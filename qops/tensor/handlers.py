@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qops.layout import PackedWeight, pack
+from qops import ops
+from qops.layout import PackedWeight, pack, select_channels
 from qops.tensor.core import (
     HANDLERS,
     MarlinQTensor,
@@ -82,6 +83,14 @@ def _index(w: MarlinQTensor, indices: list[Tensor | None]) -> MarlinQTensor:
     return _index_select(w, *given[0])
 
 
+def _embedding(w: MarlinQTensor, ids: Tensor, *_: Any) -> Tensor:
+    """Decodes the rows that are looked up. The other arguments bear only on the weight's gradient."""
+    if w.transposed:
+        raise unsupported("an embedding lookup in its transpose")
+    rows = ops.dequantize(select_channels(w.packed, ids.flatten()))
+    return rows.narrow_copy(0, 0, ids.numel()).view(*ids.shape, w.shape[1])
+
+
 def _map_parts(w: MarlinQTensor, fn: Callable[[Tensor], Tensor], dtype: torch.dtype | None) -> MarlinQTensor:
     """Scales keep their dtype, so that no change of the logical one ever rounds them."""
     check_dtype(dtype or w.dtype)
@@ -137,6 +146,7 @@ HANDLERS |= {
     aten.mv.default: matmul,
     aten.addmm.default: addmm,
     aten.dequantize.self: MarlinQTensor.dequantize,
+    aten.embedding.default: _embedding,
     aten.equal.default: _equal,
     aten.alias.default: _view,
     aten.detach.default: _view,

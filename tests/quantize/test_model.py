@@ -81,13 +81,13 @@ Left alone:
     ],
 )
 @pytest.mark.parametrize("tied", [False, True])
-def test_the_head_is_taken_only_when_asked_for_and_not_tied(config, filter_fn, taken, tied):
+def test_the_head_is_taken_only_when_asked_for_and_ties_hold(config, filter_fn, taken, tied):
     model = language_model("llama", tie_word_embeddings=tied)
     report = quantize_(model, config, filter_fn)
-    assert isinstance(model.lm_head.weight, MarlinQTensor) == (taken and not tied)
+    assert isinstance(model.lm_head.weight, MarlinQTensor) == (taken and not (tied and filter_fn))
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
-    if taken and tied:
-        assert "tied to model.embed_tokens" in report.skipped["lm_head"]
+    if tied and filter_fn:
+        assert "tied to model.embed_tokens; a pattern" in report.skipped["lm_head"]
 
 
 def test_the_first_pattern_that_matches_wins():
