@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import BatchEncoding, StaticCache, TextStreamer
+
+from qops.decoding import GraphDecoder, cache_keyword
 
 # One for the prompt, then a step each to compile, to record the CUDA graph and to replay it.
 _WARM_UP_TOKENS = 4
@@ -62,11 +63,6 @@ def room_for_answer(config: Any, inputs: BatchEncoding, wanted: int) -> int:
     return min(wanted, context - used)
 
 
-def cache_keyword(model: Any) -> str:
-    """The argument by which a model takes its cache. The name depends on the release of transformers."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-
 def stream(
     model: Any,
     tokenizer: Any,
@@ -75,17 +71,18 @@ def stream(
     temperature: float = 0.0,
     static: bool = False,
 ) -> Timings:
-    """Prints the answer as it comes. On a GPU, a `static` cache makes transformers compile decoding."""
+    """Prints the answer as it comes. With a `static` cache, the decode step is compiled."""
     arguments: dict[str, Any] = {**inputs.to(model.device), "use_cache": True, "cache_implementation": None}
     arguments |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     arguments |= {"num_beams": 1, "pad_token_id": tokenizer.eos_token_id}
+
+    start = time.perf_counter()
+    streamer, decoder = _TimedStreamer(tokenizer), None
     if static:
         # Both passes share it: another length would compile again, and another address record a new graph.
         cache = StaticCache(model.config, max_cache_len=inputs["input_ids"].shape[1] + max_new_tokens)
-        renamed = "cache" in inspect.signature(model.prepare_inputs_for_generation).parameters
-        arguments["cache" if renamed else "past_key_values"] = cache  # the name depends on the release
-
-    start = time.perf_counter()
+        arguments[cache_keyword(model)] = cache
+        arguments["custom_generate"] = decoder = GraphDecoder.if_possible(model, cache)
     warm_up_tokens = min(_WARM_UP_TOKENS if static else 1, max_new_tokens)
     model.generate(**arguments, min_new_tokens=warm_up_tokens, max_new_tokens=warm_up_tokens)
     if static:
@@ -94,7 +91,8 @@ def stream(
         torch.cuda.synchronize(model.device)
     warm = time.perf_counter()
 
-    streamer = _TimedStreamer(tokenizer)
+    if decoder:
+        decoder.streamer = streamer  # transformers gives it the prompt, but keeps it from a custom loop
     model.generate(**arguments, max_new_tokens=max_new_tokens, streamer=streamer)
     first, last = streamer.arrivals[0], streamer.arrivals[-1]
     return Timings(len(streamer.arrivals), warm - start, first - warm, last - first)

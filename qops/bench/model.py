@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import gc
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from qops.bench import llama, peers, timing
 from qops.bench.contenders import Kernel, Layer
 from qops.bench.shapes import Architecture
 from qops.bench.turns import TURN, Job
-from qops.generate import cache_keyword
+from qops.decoding import cache_keyword
 
 DTYPE = torch.bfloat16
 CONTENDERS = ("bf16", "tinygemm", "qops", "qops-head8", "qops-unfused")
@@ -131,7 +132,7 @@ class Bench:
             torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()  # for the other jobs
-            with qops.fusion(False) if contender == "qops-unfused" else contextlib.nullcontext():
+            with mock.patch.dict(os.environ, {"QOPS_FUSION": "0"} if contender == "qops-unfused" else {}):
                 yield from self._run(contender, mode, case, model, reference)
 
     def _run(

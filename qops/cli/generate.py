@@ -23,6 +23,9 @@ def generate(
         str | None, typer.Option(help=f"For a float model: {options.SCHEME_NAMES}.", show_default="int4")
     ] = None,
     group_size: options.GroupSizeOption = None,
+    head: Annotated[
+        str | None, typer.Option(help="A scheme for the head, such as int8.", show_default="float")
+    ] = None,
     adapter: Annotated[
         list[str] | None,
         typer.Option(help="A LoRA adapter's hub id or folder. Repeat it for an answer from each."),
@@ -44,6 +47,7 @@ def generate(
 
     target = options.use_device(device)
     config = options.config_named(scheme or "int4", group_size)
+    configs = config if head is None else {"lm_head": options.config_named(head, None), "*": config}
     architecture = AutoConfig.from_pretrained(model)
     tokenizer = AutoTokenizer.from_pretrained(model)
     inputs = encode(tokenizer, prompt, chat)
@@ -52,14 +56,14 @@ def generate(
     layers, rank = _needs(adapters)
     activations = "auto" if dtype is None and target.type == "cuda" else options.dtype_on(target, dtype)
     try:
-        network = qops.from_pretrained(model, config, dtype=activations, device_map=target)
+        network = qops.from_pretrained(model, configs, dtype=activations, device_map=target)
     except ValueError as error:
         # Only the loader knows every place where a checkpoint may say so. It refuses before reading weights.
         if "is already quantized" not in str(error):
             raise
-        if scheme is not None or group_size is not None:
+        if (scheme, group_size, head) != (None, None, None):
             raise ValueError(
-                f"{model} is already quantized, so it takes no --scheme or --group-size"
+                f"{model} is already quantized, so it takes no --scheme, --group-size or --head"
             ) from None
         network = qops.from_pretrained(model, dtype=activations, device_map=target)
 

@@ -84,20 +84,30 @@ def test_runs_on_each_device(generate, device):
     assert report.endswith({"cpu": "eager\n", "cuda": "compiled\n"}[device])
 
 
-def test_nothing_compiles_after_the_warm_up(folder, device, capsys):
-    from qops.generate import encode, stream
+def test_the_head_takes_a_scheme_of_its_own(generate, folder):
+    model, _ = quantized(folder, {"lm_head": qops.marlin_int8(), "*": qops.marlin_int4()})
+    answer, report = generate("w1 w2", "--head", "int8")
+    assert answer == greedy(model, "user: w1 w2 bot:")
+    assert "with 8 layers quantized" in report
 
-    events = []
+
+@pytest.mark.parametrize("loop", ["ours", "transformers"])
+def test_nothing_compiles_after_the_warm_up(folder, device, loop, capsys, monkeypatch):
+    from qops.generate import GraphDecoder, encode, stream
+
+    events, compile = [], torch.compile
 
     def backend(graph, _):
         events.append("compile")
         return graph
 
     torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend=backend, fullgraph=True))
     model = qops.from_pretrained(folder, qops.marlin_int4(), dtype=torch.float32, device_map=device)
-    compilation = transformers.CompileConfig(backend=backend, mode=None, fullgraph=True)
-    compilation._compile_all_devices = True
-    model.generation_config.compile_config = compilation
+    if loop == "transformers":
+        monkeypatch.setattr(GraphDecoder, "if_possible", lambda *_: None)
+        model.generation_config.compile_config = transformers.CompileConfig()
+        model.generation_config.compile_config._compile_all_devices = True
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     inputs, decode = encode(tokenizer, "w1 w2"), tokenizer.decode
     tokenizer.decode = lambda *args, **kwargs: (events.append("token"), decode(*args, **kwargs))[1]
