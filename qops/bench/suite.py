@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -37,8 +37,12 @@ def run(
     device: torch.device,
     dtype: torch.dtype,
     group_size: int | None = None,
+    between: bool = False,
 ) -> Outcome:
-    """Runs qops under each of `configs`, the dense layer, and `peers` with groups of `group_size`."""
+    """Runs qops under each of `configs`, the dense layer, and `peers` with groups of `group_size`.
+
+    With `between`, an ordinary elementwise kernel makes the input of each call, and counts in its time.
+    """
     ours = {f"{OURS} {name}": functools.partial(quantized, config=config) for name, config in configs.items()}
     contenders: dict[str, Contender] = {**ours, "dense" if device.type == "cpu" else "cublas": dense, **peers}
     outcome, limit = Outcome(measure_floor(device, dtype)), tolerance(dtype, device)
@@ -56,6 +60,8 @@ def run(
                 progress.set_description(f"{name} on {shape}")
                 try:
                     kernel = contender(layer)
+                    if between:
+                        kernel = kernel._replace(call=functools.partial(_after_elementwise, kernel.call))
                     sizes[name] = kernel.nbytes
                     for row in _rows(name, kernel, inputs):
                         right = row.error is not None and row.error <= limit
@@ -101,6 +107,10 @@ def _rows(name: str, kernel: Kernel, inputs: Sequence[Tensor]) -> Iterator[Row]:
         us, y = timing.measure(calls, device)
         host_us = timing.host_us(calls[0]) if device.type == "cuda" and x is inputs[0] else None
         yield Row(name, k, n, len(x), us, host_us, worst_error(y, kernel.rounded(x), kernel.reference))
+
+
+def _after_elementwise(call: Callable[..., Tensor], x: Tensor, *operands: Tensor) -> Tensor:
+    return call(x * 1, *operands)  # a kernel, where `clone` would be a memory copy
 
 
 def _excuse(error: Exception, shape: Shape) -> str:

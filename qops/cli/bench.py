@@ -47,6 +47,9 @@ def bench(
         ),
     ] = None,
     backend: Annotated[str | None, typer.Option(help=f"Force one of {', '.join(dispatch.BACKENDS)}.")] = None,
+    between: Annotated[
+        bool, typer.Option("--between", help="Put an elementwise kernel before each GEMM, as a model does.")
+    ] = False,
     dtype: options.DtypeOption = None,
     device: options.DeviceOption = None,
     out: Annotated[Path, typer.Option(help="Folder for bench.md, .csv and .png.")] = Path("qops-bench"),
@@ -71,9 +74,10 @@ def bench(
     with contextlib.nullcontext() if backend is None else dispatch.backend(backend):
         chosen, _ = dispatch.choose(target)
         out.mkdir(parents=True, exist_ok=True)
-        outcome = suite.run(layers, counts, configs, rivals, target, activations, group_size)
+        outcome = suite.run(layers, counts, configs, rivals, target, activations, group_size, between)
 
     title = f"{' + '.join(names)}, {str(activations).removeprefix('torch.')}, {options.device_name(target)}"
+    title += ", with an elementwise kernel before each GEMM" * between
     summary = _summary(outcome, layers, title, chosen)
     details = [table([row for row in outcome.rows if (row.k, row.n) == s], f"Layer {s}") for s in layers]
     print(summary)

@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from qops.backends import reference
-from qops.bench import suite
+from qops.bench import contenders, suite
 from qops.bench.floor import Floor
 from qops.bench.results import read_csv
 
@@ -65,3 +68,17 @@ def test_a_wrong_result_from_the_forced_back_end_fails_the_run(run, monkeypatch,
 def test_bad_options_are_refused_before_anything_is_written(refused, tmp_path, options, cause):
     assert cause in refused("bench", "--device", "cpu", "--out", tmp_path / "new", *options.split())
     assert not (tmp_path / "new").exists()
+
+
+def test_between_gives_every_contender_a_fresh_input(run, monkeypatch, device, tmp_path):
+    inputs, linear = [], torch.nn.functional.linear
+    monkeypatch.setattr(suite, "measure_floor", lambda *_: Floor(1e4, 1e5))
+    monkeypatch.setattr(
+        contenders, "F", SimpleNamespace(linear=lambda x, w: inputs.append(x) or linear(x, w))
+    )
+    shape = "2048x2048" if device == "cuda" else "128x64"
+    options = "--shapes", shape, "--tokens", "2", "--scheme", "int4", "--peers", "none", "--device", device
+    code, out, err = run("bench", *options, "--between", "--out", tmp_path)
+    assert code == 0, err
+    assert "with an elementwise kernel before each GEMM" in out
+    assert len({x.data_ptr() for x in inputs}) == len(inputs) > 2
