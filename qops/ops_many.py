@@ -46,7 +46,8 @@ def _one_by_one(
     count = len(extents)
     if not 2 <= count <= MAX_WEIGHTS:
         raise ValueError(f"linear_many takes 2 or {MAX_WEIGHTS} weights, got {count}")
-    tables = codes, scales, *(given or [None] * count for given in (zeros, channel_scales, biases))
+    absent: list = [None] * count
+    tables = codes, scales, *(given or absent for given in (zeros, channel_scales, biases))
     if any(len(table) != count for table in tables):
         raise ValueError(f"{count} weights came with lists of {[len(table) for table in tables]} tensors")
     if zeros and token_scales is not None:

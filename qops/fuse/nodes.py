@@ -59,7 +59,7 @@ def elements(node: Node) -> Hashable:
     if node.target in RESHAPES:
         return elements(node.all_input_nodes[0])
     if node.target is CAST:
-        return CAST, elements(node.all_input_nodes[0]), node.args[1]
+        return CAST, elements(node.all_input_nodes[0]), fake(node).dtype
     if node.target in PURE and not node.kwargs:
         return node.target, value(node.args)
     return node
