@@ -139,7 +139,8 @@ def plan_layers(
                 raise ValueError(f"{files.entries[key].path}: {key} is a second copy of {targets[0]}")
             filled.update(targets)
             _check_float(files, key, keys.targets[targets[0]], converted)
-            if targets[0] in to_quantize and not converted:
+            # A stored copy of a tied weight waits until transformers has compared the two and tied them.
+            if targets[0] in to_quantize and not converted and targets[0] not in model.all_tied_weights_keys:
                 plan[targets[0]] = FloatLayer((key,), to_quantize[targets[0]])
     _check_complete(model, files, keys.targets.keys() - filled)
     if dialect is not None and not plan:

@@ -68,3 +68,13 @@ def test_loading_and_saving_keep_the_logits(tied, tmp_path):
     for other in (loaded, qops.from_pretrained(tmp_path / "saved")):
         assert other.lm_head.weight.scheme.weight_type == "int8"
         assert torch.equal(other(ids).logits, model(ids).logits)
+
+
+def test_a_tie_holds_where_the_checkpoint_stores_both_weights(tmp_path):
+    model = language_model("llama", tie_word_embeddings=True)
+    model.config.save_pretrained(tmp_path)
+    tensors = {key: t.clone() for key, t in model.state_dict().items()}
+    pytest.importorskip("safetensors.torch").save_file(tensors, tmp_path / "model.safetensors")
+    loaded = qops.from_pretrained(tmp_path, WITH_HEAD)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert isinstance(loaded.lm_head.weight, MarlinQTensor)
