@@ -1,159 +1,54 @@
-// The CUDA kernels of the GEMM ops. qops/ops.py defines the schemas, and explains bad input at more length
-// than the checks here do. Copies and scratch may be freed as soon as the kernels are queued, because the
-// caching allocator reuses memory in stream order.
-#include <bit>
-#include <string_view>
-
+// The CUDA kernels of the GEMM ops, whose schemas are in qops/ops*.py. Each hands what it cannot serve to its
+// twin in Python.
 #include "linear.h"
-#include "torch_abi.h"
+#include "operands.h"
 
 namespace qops {
 namespace {
 
-// As PackedWeight.group_size: only one power of two cuts the columns into that many groups.
-int group_shift_of(std::string_view weight_type, int64_t columns, int64_t groups) {
-  if (weight_type == "nvfp4") return 4;
-  if (weight_type == "mxfp4") return 5;
-  if (groups <= 1) return kOneGroupShift;
-  return std::clamp<int>(std::bit_width(uint64_t(ceil_div(columns, groups) - 1)), 5, kOneGroupShift);
-}
+// Runs weights that share x in one launch. Returns their results, or nothing if that cannot be done.
+std::vector<Tensor> run(std::span<Operands> weights, Gate gate = {}) {
+  Operands& first = weights.front();
+  require(first.x.is_cuda(), "x", "is not on the weight's device");
+  const int device = first.device();
+  const DeviceGuard guard(device);
+  const std::optional<Loop> loop = choose_loop(device);
+  if (!loop || (weights.size() > 1 && loop != Loop::kWgmma)) return {};
 
-// The arguments that the two GEMM ops share.
-struct Operands {
-  Tensor x, extent, codes, scales;
-  Optional zeros, offsets, channel_scales, order;
-  std::string weight_type;
-  Optional bias, token_scales;
-
-  int device() const { return x.get_device_index(); }
-  int64_t columns() const { return order ? order->numel() : extent.size(1); }
-  bool is_empty() const { return extent.size(0) == 0 || x.numel() == 0; }
-
-  void check_dimensions(int k_multiple) const {
-    require(x.is_cuda(), "x", "is not on the weight's device");
-    require(extent.dim() == 3 && scales.dim() == 2, "extent or scales", "has the wrong number of dimensions");
-    require(x.dim() > 0 && x.sizes().back() == round_up<int64_t>(extent.size(1), k_multiple), "x",
-            "does not have the weight's number of inputs");
+  Gemms all{.count = int(weights.size()), .gate = gate};
+  auto kind = [](const Gemm& g) {
+    return std::tuple(g.format, g.k, g.groups, g.group_shift, g.scales.type, g.zeros.type, g.out.type);
+  };
+  for (int part = 0; part < all.count; ++part) {
+    const std::optional<Gemm> g = weights[part].describe(*loop);
+    if (!g) return {};
+    all.parts[part] = *g;
+    if (kind(*g) != kind(all.parts[0]) || (gate.is_on() && g->n != all.parts[0].n)) return {};
   }
 
-  template <class T, class... Sizes>
-  const T* data(const char* name, Tensor& t, bool must_align, Sizes... sizes) {
-    return dense_data<T>(name, t, device(), std::array{int64_t{sizes}...}, must_align);
-  }
-
-  // Checks every tensor, and describes all of the call but its format, x and y.
-  Gemm describe(const Tensor& like_y) {
-    const int64_t m = x.numel() / x.sizes().back(), n = extent.size(0);
-    require(std::max({m, n, x.sizes().back(), columns()}) < kSizeLimit && columns() > 0, "a size",
-            "is not below 2^30");
-    require(is_float(like_y), "the result", "must be float16, bfloat16 or float32");
-    Gemm g{.m = int(m), .n = int(n), .k = int(round_up<int64_t>(columns(), kBlockInputs))};
-    g.group_shift = group_shift_of(weight_type, columns(), scales.size(0));
-    g.groups = ((columns() - 1) >> g.group_shift) + 1;
-
-    require(codes.scalar_type() == ScalarType::Int, "codes", "must be int32");
-    const int chunk_inputs = weight_type.ends_with("8") ? 32 : 64;
-    g.codes = data<char>("codes", codes, true, g.tiles(), g.k / chunk_inputs, kChunkBytes / 4);
-    auto table = [&](const char* name, Tensor& t, bool bytes) {
-      require(bytes ? element_of(t) == Element::kByte : is_float(t), name, "has the wrong dtype");
-      return Table{data<char>(name, t, true, g.groups, g.padded_n()), element_of(t)};
-    };
-    g.scales = table("scales", scales, weight_type.ends_with("fp4"));
-    require(!zeros || !offsets, "zeros and offsets", "exclude each other");
-    if (zeros) g.zeros = table("zeros", *zeros, true);
-    if (offsets) g.zeros = table("offsets", *offsets, false);
-
-    g.out.type = element_of(like_y);
-    if (channel_scales) {
-      require(element_of(*channel_scales) == Element::kFloat, "channel_scales", "must be float32");
-      g.out.channel_scales = {data<char>("channel_scales", *channel_scales, false, g.padded_n()),
-                              Element::kFloat};
-    }
-    if (token_scales) {
-      require(element_of(*token_scales) == Element::kFloat, "token_scales", "must be float32");
-      g.out.token_scales = dense_data<float>("token_scales", *token_scales, device(),
-                                             {x.sizes().data(), x.sizes().size() - 1}, false);
-    }
-    if (bias) {
-      require(element_of(*bias) == g.out.type, "bias", "must have the dtype of the result");
-      g.out.bias = {data<char>("bias", *bias, false, n), g.out.type};
-    }
-    return g;
-  }
-
-  Tensor run(Loop loop, Gemm g, const Tensor& like_y, const Gather* source) const {
-    std::vector<int64_t> sizes = x.sizes().vec();
-    sizes.back() = g.n;
-    Tensor y = empty(sizes, dtype_of(like_y), device());
-    g.out.y = y.data_ptr();
-    std::vector<Tensor> scratch;
-    run_linear(loop, g, source, current_queue(device()), [&](int64_t bytes) {
-      return scratch.emplace_back(empty(std::array{bytes}, aoti_torch_dtype_uint8(), device())).data_ptr();
-    });
-    return y;
-  }
-};
-
-// The fastest decoder that is exact for these tables. "qqq" has none for 16-bit activations.
-std::optional<Format> format_for_16_bits(std::string_view weight_type, const Gemm& g) {
-  using enum Format;
-  const bool narrow = g.scales.type == g.activation, offsets = size_of(g.zeros.type) > 1;
-  if (weight_type == "int4") {
-    if (narrow && !offsets) return g.group_shift >= 7 ? kInt4 : kInt4Fine;
-    return narrow && (g.zeros.type == g.activation || g.zeros.type == Element::kFloat) ? kInt4Offset
-                                                                                       : kInt4Wide;
-  }
-  if (weight_type == "int8") return narrow && !offsets ? kInt8 : kInt8Wide;
-  if (weight_type == "qqq") return {};
-  require(weight_type == "fp8" || weight_type == "nvfp4" || weight_type == "mxfp4", "weight_type",
-          "is unknown");
-  require(!g.zeros.data, "zeros and offsets", "need integer weights");
-  return weight_type == "nvfp4" ? kNvfp4 : weight_type == "mxfp4" ? kMxfp4 : narrow ? kFp8 : kFp8Wide;
+  const Gather source = first.packed_tokens ? Gather{} : first.describe_source(all.parts[0]);
+  std::vector<Tensor> results, scratch;
+  for (int part = 0; part < (gate.is_on() ? 1 : all.count); ++part)
+    results.push_back(weights[part].allocate_y(all.parts[part]));
+  auto allocate = [&](int64_t bytes) {
+    return scratch.emplace_back(empty(std::array{bytes}, aoti_torch_dtype_uint8(), device)).data_ptr();
+  };
+  if (run_linear(*loop, all, first.packed_tokens ? nullptr : &source, current_queue(device), allocate))
+    return results;
+  require(all.count > 1, "no tile", "fits this call, or not the forced one");
+  return {};
 }
 
 void linear(StableIValue* stack, uint64_t, uint64_t) {
   Operands a{to<Tensor>(stack[0]),   to<Tensor>(stack[1]),   to<Tensor>(stack[2]),   to<Tensor>(stack[3]),
              to<Optional>(stack[4]), to<Optional>(stack[5]), to<Optional>(stack[6]), to<Optional>(stack[7]),
              take_string(stack[8]),  to<Optional>(stack[9]), to<Optional>(stack[10])};
-  auto in_python = [&] {
+  if (const auto y = run({&a, 1}); !y.empty()) {
+    stack[0] = from(y[0]);
+  } else {
     call_python("_qops::linear_in_python", stack, a.x, a.extent, a.codes, a.scales, a.zeros, a.offsets,
                 a.channel_scales, a.order, a.weight_type, a.bias, a.token_scales);
-  };
-  a.check_dimensions(1);
-  require(is_float(a.x), "x", "must be float16, bfloat16 or float32");
-  const DeviceGuard guard(a.device());
-  const std::optional<Loop> loop = choose_loop(a.device());
-  if (!loop || a.is_empty()) return in_python();
-
-  Gemm g = a.describe(a.x);
-  g.activation = element_of(a.x) == Element::kHalf ? Element::kHalf : Element::kBFloat16;
-  const std::optional<Format> format = format_for_16_bits(a.weight_type, g);
-  if (!format) return in_python();
-  g.format = *format;
-
-  if (!row_stride(a.x)) a.x = torch::stable::contiguous(a.x);
-  Gather source{a.x.const_data_ptr(),  element_of(a.x), *row_stride(a.x), g.m,
-                int(a.extent.size(1)), nullptr,         int(a.columns())};
-  if (a.order) {
-    require(a.order->scalar_type() == ScalarType::Int && a.columns() % 4 == 0, "order",
-            "must be whole groups of int32");
-    source.order = a.data<int>("order", *a.order, true, a.columns());
   }
-  stack[0] = from(a.run(*loop, g, a.x, &source));
-}
-
-// Also moves scales that need not be applied group by group to the epilogue, which keeps the sums exact.
-std::optional<Format> format_for_8_bits(std::string_view weight_type, Loop loop, Gemm& g) {
-  using enum Format;
-  const bool integers = g.activation == Element::kInt8;
-  if (weight_type == "qqq" && integers && g.scales.type == Element::kHalf) return kQqq;
-  if (weight_type != "int4") return {};
-  if (integers && g.groups == 1 && !g.out.channel_scales.data) {
-    std::swap(g.scales, g.out.channel_scales);
-    return kChannelA8;
-  }
-  if (loop != Loop::kWgmma || g.group_shift < 7) return {};
-  return integers ? kGroupA8 : kGroupFp8;
 }
 
 void linear_a8(StableIValue* stack, uint64_t, uint64_t) {
@@ -164,30 +59,57 @@ void linear_a8(StableIValue* stack, uint64_t, uint64_t) {
              .channel_scales = to<Optional>(stack[5]),
              .weight_type = take_string(stack[6]),
              .bias = to<Optional>(stack[7]),
-             .token_scales = to<Tensor>(stack[1])};
-  auto in_python = [&] {
+             .token_scales = to<Tensor>(stack[1]),
+             .packed_tokens = true};
+  if (const auto y = run({&a, 1}); !y.empty()) {
+    stack[0] = from(y[0]);
+  } else {
     call_python("_qops::linear_a8_in_python", stack, a.x, *a.token_scales, a.extent, a.codes, a.scales,
                 a.channel_scales, a.weight_type, a.bias);
-  };
-  a.check_dimensions(kRowBytes);
-  const Element type = element_of(a.x);
-  require(type == Element::kInt8 || type == Element::kE4m3, "x", "must be int8 or float8_e4m3fn");
-  const DeviceGuard guard(a.device());
-  const std::optional<Loop> loop = choose_loop(a.device());
-  if (!loop || a.is_empty()) return in_python();
+  }
+}
 
-  Gemm g = a.describe(a.extent);
-  g.activation = type;
-  const std::optional<Format> format = format_for_8_bits(a.weight_type, *loop, g);
-  if (!format) return in_python();
-  g.format = *format;
-  require(info(g.format).scales_sums || a.columns() < kExactInputs, "the weight",
-          "has too many inputs for exact int32 sums");
+Gate gate_named(std::string_view name) {
+  if (name == "silu") return {1, 0};
+  if (name == "gelu_tanh") return {1.5957691f, 1.5957691f * 0.044715f};  // tanh(z) is 2 sigmoid(2 z) - 1
+  require(name.empty(), "gate", "is unknown");
+  return {};
+}
 
-  const std::vector<int64_t> sizes = a.x.sizes().vec();
-  g.x = dense_data<char>("x", a.x, a.device(), sizes);
-  g.x_stride = sizes.back();
-  stack[0] = from(a.run(*loop, g, a.extent, nullptr));
+void linear_many(StableIValue* stack, uint64_t, uint64_t) {
+  using List = std::vector<Tensor>;
+  const auto x = to<Tensor>(stack[0]);
+  const auto token_scales = to<Optional>(stack[1]);
+  const List extents = to<List>(stack[2]), codes = to<List>(stack[3]), scales = to<List>(stack[4]);
+  const List zeros = to<List>(stack[5]), channel_scales = to<List>(stack[6]), biases = to<List>(stack[7]);
+  const std::string weight_type = take_string(stack[8]), gate = take_string(stack[9]);
+  const size_t count = extents.size();
+  require(count >= 2 && count <= (gate.empty() ? kMaxParts : 2), "extents",
+          "must name two or three weights, and two for a gate");
+
+  std::vector<Operands> weights;
+  for (size_t i = 0; i < count; ++i) {
+    auto entry = [&](const List& list) { return list.empty() ? Optional{} : list.at(i); };
+    Operands& a = weights.emplace_back(Operands{x,
+                                                extents[i],
+                                                codes.at(i),
+                                                scales.at(i),
+                                                entry(zeros),
+                                                {},
+                                                entry(channel_scales),
+                                                {},
+                                                weight_type,
+                                                entry(biases),
+                                                token_scales,
+                                                token_scales.has_value()});
+    if (a.zeros && is_float(*a.zeros)) std::swap(a.zeros, a.offsets);
+  }
+  if (const List results = run(weights, gate_named(gate)); !results.empty()) {
+    stack[0] = from(results);
+  } else {
+    call_python("_qops::linear_many_in_python", stack, x, token_scales, extents, codes, scales, zeros,
+                channel_scales, biases, weight_type, gate);
+  }
 }
 
 void quantize_tokens_op(StableIValue* stack, uint64_t, uint64_t) {
@@ -225,6 +147,8 @@ STABLE_TORCH_LIBRARY_IMPL(qops, CUDA, library) {
   library.impl("quantize_tokens", &quantize_tokens_op);
 }
 
+STABLE_TORCH_LIBRARY_IMPL(_qops, CUDA, library) { library.impl("linear_many", &linear_many); }
+
 }  // namespace
 }  // namespace qops
 
@@ -241,22 +165,18 @@ void qops_force_loop(int loop) { qops::forced_loop = loop; }
 
 void qops_set_tuning(const qops::Tuning* tuning) { qops::tuning = *tuning; }
 
-// Returns null past the end of the loop's list.
-const qops::Tile* qops_tile(int loop, size_t index) {
+// Returns 0 past the end of the loop's list.
+int qops_describe_tile(int loop, int index, int (*sizes)[3]) {
   const auto tiles = qops::tiles_of(qops::Loop(loop));
-  return index < tiles.size() ? &tiles[index] : nullptr;
+  if (index >= std::ssize(tiles)) return 0;
+  std::ranges::copy(std::array{tiles[index].tokens, tiles[index].channels(), tiles[index].inputs()}, *sizes);
+  return 1;
 }
 
-void qops_describe_gpu(int device, qops::Gpu* gpu) {
-  const qops::DeviceGuard guard(device);
-  *gpu = qops::probe_device(device).value().gpu;
-}
-
-// Writes the choices that a call would make over `tuning`. Returns 0 if what was forced there cannot run.
-int qops_plan(const qops::Workload* work, qops::Tuning* tuning) {
-  const auto plan = qops::make_plan(*work, *tuning);
-  if (plan) *tuning = {plan->tile, plan->split, plan->stages, tuning->prefetch, plan->pair};
-  return plan.has_value();
+void qops_plan(int loop, int m, int n, int k, const qops::Gpu* gpu, qops::Tuning* choice) {
+  const qops::Plan plan =
+      qops::make_plan({qops::Loop(loop), qops::Format::kInt4, m, {n}, k, false, true, *gpu}, {}).value();
+  *choice = {.tile = plan.tile, .split = plan.split, .stages = plan.stages, .pair = plan.pair};
 }
 
 }  // extern "C"

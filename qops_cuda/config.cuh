@@ -10,8 +10,8 @@ namespace qops {
 
 // In the order of Format.
 template <class T>
-using Decoders = std::tuple<ScaleDecoder<T, Integers<T, 4>>,       // kInt4
-                            ScaleDecoder<T, Integers<T, 4>>,       // kInt4Fine
+using Decoders = std::tuple<Int4Decoder<T>,                        // kInt4
+                            Int4Decoder<T>,                        // kInt4Fine
                             OffsetDecoder<T>,                      // kInt4Offset
                             WideDecoder<T, Integers<T, 4>, true>,  // kInt4Wide
                             ScaleDecoder<T, Integers<T, 8>>,       // kInt8
@@ -33,6 +33,10 @@ struct Config {
   static constexpr Tile kTile = tile_for(kLoop, kFormat, kIndex);
   static constexpr StageLayout kStage = stage_layout(kTile, kFormat);
   static constexpr int kRowInputs = kRowBytes / kInfo.x_bytes;
+
+  static constexpr bool kHasParts = kLoop == Loop::kWgmma;
+  static constexpr int kPanels = kHasParts ? kTile.panels() : 1, kPanelChannels = kTile.channels() / kPanels;
+  static constexpr int kPanelEntries = ceil_div(kTile.inputs(), kInfo.group_inputs) * kPanelChannels;
 
   using Decoder =
       std::tuple_element_t<int(kFormat),

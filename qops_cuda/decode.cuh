@@ -32,25 +32,32 @@ struct Entries {
     return as_pair<T>(as<uint32_t>());
   }
 
-  // Of a table of any float type.
+  // Of a table of any float type, without a branch. A 16-bit table's second word goes unused.
   QOPS_DEVICE float2 floats() const {
-    if (type == Element::kFloat) return as<float2>();
-    return type == Element::kHalf ? widen(pair<half>()) : widen(pair<bfloat16>());
+    const bool wide = type == Element::kFloat;
+    const uint32_t* const words = reinterpret_cast<const uint32_t*>(table + index * (wide ? 4 : 2));
+    const float2 narrow =
+        type == Element::kHalf ? widen(as_pair<half>(words[0])) : widen(as_pair<bfloat16>(words[0]));
+    const float2 both = {__uint_as_float(words[0]), __uint_as_float(words[1])};
+    return wide ? both : narrow;
   }
 };
+
+// A lane's two zero points, each under the top byte of kBase. Without a table of them it takes the midpoint
+// instead, and what was loaded goes unused; that is cheaper than a branch.
+template <uint32_t kBase, int kMidpoint>
+QOPS_DEVICE uint32_t zeros_under(Entries zeros) {
+  return ptx::permute_bytes(zeros.as<uint16_t>(), kBase >> 24 | kMidpoint << 8,
+                            zeros.type == Element::kByte ? 0x4140 : 0x4545);
+}
 
 // code - zero, exactly.
 template <class T, int kBits>
 class Integers {
  public:
   Integers() = default;
-
-  // One permutation puts each zero point under the top byte of the bias. Without a table of them it takes
-  // the midpoint instead, and what was loaded goes unused; that is cheaper than a branch.
   QOPS_DEVICE explicit Integers(Entries zeros) {
-    constexpr uint32_t kTopAndMidpoint = kIntegerBase<T> >> 24 | 1 << (kBits - 1) << 8;
-    const uint32_t selector = zeros.type == Element::kByte ? 0x4140 : 0x4545;
-    const uint32_t zero = ptx::permute_bytes(zeros.as<uint16_t>(), kTopAndMidpoint, selector);
+    const uint32_t zero = zeros_under<kIntegerBase<T>, 1 << (kBits - 1)>(zeros);
     zero_ = kBits <= kMantissaBits<T> ? as_pair<T>(zero) : biased_integers<T, kBits>(zero);
   }
 
@@ -89,6 +96,41 @@ class ScaleDecoder {
  private:
   Codes codes_;
   Pair<T> scale_;
+};
+
+// ScaleDecoder for 4-bit integers, with one shift a word in place of three: odd nibbles stay where they are,
+// 16 times too large, and the subtraction of the zero point becomes an fma that also divides.
+//
+// In bf16 such a nibble reaches the exponent. It then goes under no bias at all, since the subnormals and the
+// first binade are evenly spaced; but no bf16 is large enough to bring it back up by more than 2^127. So
+// there the values come out as quarters, and the scale makes up for it.
+template <class T>
+class Int4Decoder {
+  static constexpr int kFraction = kIsHalf<T> ? 0 : 2;
+  static constexpr uint32_t kEvenBase = power_of_two_bits<T>(kMantissaBits<T> - kFraction);
+  static constexpr uint32_t kOddBase = kIsHalf<T> ? kEvenBase : 0;
+  static constexpr uint32_t kOddFactor = power_of_two_bits<T>(kIsHalf<T> ? -4 : 127);
+  static constexpr uint32_t kBaseGap = kIsHalf<T> ? twice(0x6380) : kEvenBase;  // 1024 - 64, or 32 - 0
+
+ public:
+  static constexpr float kResultScale = 1;
+  Int4Decoder() = default;
+  QOPS_DEVICE Int4Decoder(Entries scales, Entries zeros)
+      : scale_(kFraction ? times_power_of_two<T>(scales.pair<T>(), kFraction) : scales.pair<T>()),
+        even_zero_(as_pair<T>(zeros_under<kEvenBase, 8>(zeros))),
+        odd_minus_zero_(__hsub2_rn(as_pair<T>(kBaseGap), even_zero_)) {}
+
+  QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
+    word >>= i / 2 * 8;
+    const Pair<T> value = i % 2 == 0 ? __hsub2_rn(as_pair<T>(ptx::and_xor<twice(0x0f), kEvenBase>(word)),
+                                                  of_row(even_zero_, row))
+                                     : __hfma2(as_pair<T>(ptx::and_xor<twice(0xf0), kOddBase>(word)),
+                                               as_pair<T>(kOddFactor), of_row(odd_minus_zero_, row));
+    return __hmul2_rn(value, of_row(scale_, row));
+  }
+
+ private:
+  Pair<T> scale_, even_zero_, odd_minus_zero_;
 };
 
 // (code - midpoint) * scale + offset, for scales of type T. Offsets may be float32, and are then rounded.

@@ -61,33 +61,49 @@ class ChannelPair {
   float2 scale_, bias_;
 };
 
+QOPS_DEVICE float gated(float v, float up, Gate gate) {
+  return __fdividef(v, 1 + __expf(-v * fmaf(gate.cubic * v, v, gate.linear))) * up;
+}
+
 // A lane's share of one tile of y.
 template <class Config>
 class Epilogue {
   static constexpr Tile kTile = Config::kTile;
+  using Quad = typename Config::Quad;
 
  public:
   // Call this before the main loop, and the constructor after it: the loop has no registers to spare.
-  QOPS_DEVICE static void prefetch(const Gemm& g, Region region) {
-    const int channel = region.channel + threadIdx.x, token = region.token + threadIdx.x;
-    if (threadIdx.x < kTile.channels() && channel < g.n) {
+  QOPS_DEVICE static void prefetch(const Gemm* parts, const Region<Config>& region) {
+    if (threadIdx.x < kTile.channels()) {
+      const Place place = region.panel(threadIdx.x / Config::kPanelChannels);
+      const Gemm& g = parts[place.part];
+      const int channel = place.channel + threadIdx.x % Config::kPanelChannels;
       for (const Table& t : {g.out.bias, g.out.channel_scales}) {
-        if (t.data) ptx::prefetch_to_l1(t.data + int64_t{channel} * size_of(t.type));
+        if (t.data && channel < g.n) ptx::prefetch_to_l1(t.data + int64_t{channel} * size_of(t.type));
       }
     }
-    if (g.out.token_scales && token < region.token_end) ptx::prefetch_to_l1(g.out.token_scales + token);
+    const int token = region.token + threadIdx.x;
+    if (parts->out.token_scales && token < region.token_end)
+      ptx::prefetch_to_l1(parts->out.token_scales + token);
   }
 
   // `plane` moves the rows down, for a CTA that writes partial sums.
-  QOPS_DEVICE Epilogue(const Gemm& g, Region region, Seat<kTile> seat, int plane = 0)
-      : g_(g),
-        row_(plane * g.m + region.token + seat.first_token()),
+  QOPS_DEVICE Epilogue(const Gemm* parts, const Region<Config>& region, Seat<kTile> seat, Gate gate,
+                       int plane = 0)
+      : g_(parts[region.first.part]),
+        gate_(gate),
+        row_(plane * g_.m + region.token + seat.first_token()),
         tokens_(region.token_end - region.token),
         own_tokens_(tokens_ - seat.first_token()) {
 #pragma unroll
-    for (int s = 0; s < kTile.strips; ++s)
-      pairs_[s] = {g, region.channel + seat.channel(s), Config::Decoder::kResultScale};
+    for (int s = 0; s < kTile.strips; ++s) {
+      const Place place = region.panel(s % Config::kPanels);
+      pairs_[s] = {parts[place.part], place.channel + seat.channel(Config::kPanels > 1 ? 0 : s),
+                   Config::Decoder::kResultScale};
+    }
   }
+
+  QOPS_DEVICE bool is_gated() const { return Config::kPanels == 2 && gate_.is_on(); }
 
   // How many of the tile's quads hold any token.
   QOPS_DEVICE int quads() const { return ceil_div(tokens_, 8); }
@@ -95,7 +111,7 @@ class Epilogue {
   QOPS_DEVICE bool is_plain() const { return g_.has_plain_output(); }
 
   // For any output. From here on, a token counts from the lane's first.
-  QOPS_DEVICE void store(int s, int quad, typename Config::Quad sum) const {
+  QOPS_DEVICE void store(int s, int quad, Quad sum) const {
     if (quad * 8 < own_tokens_) pairs_[s].store(g_, row_ + quad * 8, sum.x, sum.z);
     if (quad * 8 + 1 < own_tokens_) pairs_[s].store(g_, row_ + quad * 8 + 1, sum.y, sum.w);
   }
@@ -109,27 +125,45 @@ class Epilogue {
             g_.out.token_scales[min(row_ + quad * 8 + 1, g_.m - 1)]};
   }
 
-  // Calls `take(s, token, word)` with the two 16-bit results for each of a quad's two tokens.
+  // Calls `take(s, token, word)` with the two 16-bit results for each of a quad's two tokens, in each strip.
+  // A gate leaves only strip 0.
   template <class Take>
-  QOPS_DEVICE void for_each_word(int s, int quad, typename Config::Quad sum, float2 token_scales,
-                                 Take take) const {
+  QOPS_DEVICE void for_each_word(int quad, const Quad (&sums)[kTile.strips], float2 token_scales,
+                                 bool with_gate, Take take) const {
     const Element type = Config::kInfo.x_bytes == 1 ? g_.out.type : Config::kActivation;
-    take(s, quad * 8, ChannelPair::word(pairs_[s].finish(sum.x, sum.z, token_scales.x), type));
-    take(s, quad * 8 + 1, ChannelPair::word(pairs_[s].finish(sum.y, sum.w, token_scales.y), type));
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float2 v[kTile.strips];
+#pragma unroll
+      for (int s = 0; s < kTile.strips; ++s) {
+        v[s] = i == 0 ? pairs_[s].finish(sums[s].x, sums[s].z, token_scales.x)
+                      : pairs_[s].finish(sums[s].y, sums[s].w, token_scales.y);
+      }
+      if (with_gate)
+        v[0] = {gated(v[0].x, v[kTile.strips - 1].x, gate_), gated(v[0].y, v[kTile.strips - 1].y, gate_)};
+#pragma unroll
+      for (int s = 0; s < kTile.strips; ++s) {
+        if (s == 0 || !with_gate) take(s, quad * 8 + i, ChannelPair::word(v[s], type));
+      }
+    }
   }
 
   template <class Take>
   QOPS_DEVICE void for_each_word(const typename Config::Sums& sums, Take take) const {
-    constexpr int kAtOnce = std::min(kTile.quads(), 8);
-    float2 scales[kAtOnce];
+    auto all_quads = [&](auto with_gate) {
+      constexpr int kAtOnce = std::min(kTile.quads(), 8);
+      float2 scales[kAtOnce];
 #pragma unroll
-    for (int quad = 0; quad < kTile.quads(); ++quad) {
+      for (int quad = 0; quad < kTile.quads(); ++quad) {
 #pragma unroll
-      for (int i = 0; i < kAtOnce && quad % kAtOnce == 0; ++i) scales[i] = token_scales(quad + i);
+        for (int i = 0; i < kAtOnce && quad % kAtOnce == 0; ++i) scales[i] = token_scales(quad + i);
+        Quad of_strips[kTile.strips];
 #pragma unroll
-      for (int s = 0; s < kTile.strips; ++s)
-        for_each_word(s, quad, sums[s][quad], scales[quad % kAtOnce], take);
-    }
+        for (int s = 0; s < kTile.strips; ++s) of_strips[s] = sums[s][quad];
+        for_each_word(quad, of_strips, scales[quad % kAtOnce], with_gate, take);
+      }
+    };
+    is_gated() ? all_quads(std::true_type{}) : all_quads(std::false_type{});
   }
 
   QOPS_DEVICE void store_word(int s, int token, uint32_t word) const {
@@ -141,6 +175,7 @@ class Epilogue {
 
  private:
   const Gemm& g_;
+  Gate gate_;
   int row_, tokens_, own_tokens_;
   ChannelPair pairs_[kTile.strips];
 };

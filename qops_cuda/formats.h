@@ -41,20 +41,20 @@ struct FormatInfo {
 
 constexpr FormatInfo info(Format format) {
   switch (format) {
-    case Format::kInt4: return {4, 128, 2, 1, 16};
-    case Format::kInt4Fine: return {4, 32, 2, 1, 18};
+    case Format::kInt4: return {4, 128, 2, 1, 14};
+    case Format::kInt4Fine: return {4, 32, 2, 1, 17};
     case Format::kInt4Offset: return {4, 32, 2, 4, 19};
     case Format::kInt4Wide: return {4, 32, 4, 4, 36};
     case Format::kInt8: return {8, 32, 2, 1, 24};
     case Format::kInt8Wide: return {8, 32, 4, 4, 44};
     case Format::kFp8: return {8, 32, 2, 0, 22};
     case Format::kFp8Wide: return {8, 32, 4, 0, 40};
-    case Format::kNvfp4: return {4, 16, 1, 0, 22};
-    case Format::kMxfp4: return {4, 32, 1, 0, 22};
+    case Format::kNvfp4: return {4, 16, 1, 0, 21};
+    case Format::kMxfp4: return {4, 32, 1, 0, 20};
     case Format::kQqq: return {4, 32, 2, 0, 22, 1};
     case Format::kChannelA8: return {4, 128, 0, 0, 4, 1};
     case Format::kGroupA8: return {4, 128, 4, 0, 4, 1, true};
-    default: return {4, 128, 4, 0, 9, 1, true};
+    default: return {4, 128, 4, 0, 8, 1, true};
   }
 }
 

@@ -77,6 +77,23 @@ struct Gemm {
   }
 };
 
+// gate(v) = v * sigmoid(v * (linear + cubic * v^2)), which covers SiLU and the tanh form of GELU.
+struct Gate {
+  float linear = 0, cubic = 0;
+
+  constexpr bool is_on() const { return linear != 0; }
+};
+
+constexpr int kMaxParts = 3;
+
+// Weights that share x, and one launch of the Hopper loop. They differ only in n and in their pointers. With
+// a gate there are two, and the first one's y receives gate(first) * second.
+struct Gemms {
+  Gemm parts[kMaxParts];
+  int count = 1;
+  Gate gate;
+};
+
 // Activations that a GEMM cannot read where they lie: see gather.cu.
 struct Gather {
   const void* x;

@@ -19,7 +19,7 @@ struct Queue {
 
 // Each format is instantiated in a translation unit of its own.
 template <Format kFormat>
-void launch_wgmma(const Gemm& g, const Plan& plan, Queue queue);
+void launch_wgmma(const Gemms& all, const Plan& plan, Queue queue);
 
 // With a split, `g.out` is float32 [split, m, n], and `sum_partials` must follow.
 template <Format kFormat>

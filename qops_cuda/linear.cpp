@@ -14,17 +14,24 @@ const std::optional<Device>& device_at(int index) {
 }
 
 template <int... kFormats>
-void launch_loop(Loop loop, const Gemm& g, const Plan& plan, Queue queue,
+void launch_loop(Loop loop, const Gemms& all, const Plan& plan, Queue queue,
                  std::integer_sequence<int, kFormats...>) {
+  const int format = int(all.parts[0].format);
   if (loop == Loop::kMma) {
-    std::array{&launch_mma<Format(kFormats)>...}[int(g.format)](g, plan, queue);
+    std::array{&launch_mma<Format(kFormats)>...}[format](all.parts[0], plan, queue);
   } else if constexpr (QOPS_WITH_WGMMA) {
-    std::array{&launch_wgmma<Format(kFormats)>...}[int(g.format)](g, plan, queue);
+    std::array{&launch_wgmma<Format(kFormats)>...}[format](all, plan, queue);
   }
 }
 
-void launch_loop(Loop loop, const Gemm& g, const Plan& plan, Queue queue) {
-  launch_loop(loop, g, plan, queue, std::make_integer_sequence<int, int(Format::kCount)>{});
+Workload workload_of(Loop loop, const Gemms& all, int device) {
+  const Gemm& g = all.parts[0];
+  Workload work{loop, g.format, g.m, {}, g.k, all.gate.is_on(), true, device_at(device)->gpu};
+  for (int part = 0; part < all.count; ++part) {
+    work.n[part] = all.parts[part].n;
+    work.plain_output &= all.parts[part].has_plain_output();
+  }
+  return work;
 }
 
 // The search takes a few microseconds, and a model repeats a few shapes.
@@ -58,12 +65,12 @@ std::optional<Loop> choose_loop(int device) {
   return {};
 }
 
-void run_linear(Loop loop, Gemm g, const Gather* source, Queue queue, const Allocate& allocate) {
-  const auto plan =
-      plan_for({loop, g.format, g.m, g.n, g.k, g.has_plain_output(), device_at(queue.device)->gpu});
-  if (!plan) throw std::invalid_argument("qops: no tile fits this call, or not the forced one");
+bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const Allocate& allocate) {
+  const auto plan = plan_for(workload_of(loop, all, queue.device));
+  if (!plan) return false;
   check(cudaSetDevice(queue.device));  // a new thread has no context yet, and tensor maps need one
 
+  Gemm& g = all.parts[0];
   if (source && is_readable_in_place(*source)) {
     g.x = static_cast<const char*>(source->x);
     g.x_stride = source->x_stride * 2;
@@ -75,14 +82,12 @@ void run_linear(Loop loop, Gemm g, const Gather* source, Queue queue, const Allo
     gather(copy, queue);
   }
 
-  if (loop == Loop::kMma && plan->split > 1) {
-    Gemm first_pass = g;
-    first_pass.out = {allocate(sizeof(float) * plan->split * g.m * g.n), Element::kFloat};
-    launch_loop(loop, first_pass, *plan, queue);
-    sum_partials(static_cast<const float*>(first_pass.out.y), plan->split, g, queue);
-  } else {
-    launch_loop(loop, g, *plan, queue);
-  }
+  const Gemm whole = g;
+  const bool two_passes = loop == Loop::kMma && plan->split > 1;
+  if (two_passes) g.out = {allocate(sizeof(float) * plan->split * g.m * g.n), Element::kFloat};
+  launch_loop(loop, all, *plan, queue, std::make_integer_sequence<int, int(Format::kCount)>{});
+  if (two_passes) sum_partials(static_cast<const float*>(g.out.y), plan->split, whole, queue);
+  return true;
 }
 
 }  // namespace qops

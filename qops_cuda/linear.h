@@ -21,7 +21,8 @@ std::optional<Loop> choose_loop(int device);
 // Returns device memory that stays valid for the work that the call queues.
 using Allocate = std::function<void*(int64_t bytes)>;
 
-// With a `source`, `g` comes without its x, which is read from there: in place, if it can be.
-void run_linear(Loop loop, Gemm g, const Gather* source, Queue queue, const Allocate& allocate);
+// With a `source`, the parts come without their x, which is read from there: in place, if it can be. Only the
+// Hopper loop takes several parts. Returns false, with nothing queued, if no tile fits.
+bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const Allocate& allocate);
 
 }  // namespace qops

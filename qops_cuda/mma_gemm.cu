@@ -7,6 +7,7 @@
 // What lies beyond the last token or channel is never copied. The garbage there reaches only sums that are
 // never stored; beyond the last input, a warp skips its step.
 #include "launch.cuh"
+#include "mma_step.cuh"
 #include "reduce.cuh"
 
 namespace qops {
@@ -38,16 +39,17 @@ class Copier {
                 kThreads * kPieceBytes);
 
  public:
-  QOPS_DEVICE Copier(const Gemm& g, Region region)
+  QOPS_DEVICE Copier(const Gemm& g, const Region<Config>& region)
       : g_(g),
         tokens_(region.token_end - region.token),
-        tiles_(g.tiles() - region.channel / kTileChannels - own_tile()),
+        tiles_(g.tiles() - region.first.channel / kTileChannels - own_tile()),
         x_(g.x + (region.token + token()) * g.x_stride + x_piece() * kPieceBytes),
-        codes_(codes_at<Config>(g, region.channel / kTileChannels + own_tile(), chunk() * kChunkInputs) +
-               region.channel % kTileChannels / kStripChannels * kStripBytes +
-               threadIdx.x % kChunkPieces * kPieceBytes),
-        scales_(piece_of(g.scales, region.channel)),
-        zeros_(piece_of(g.zeros, region.channel)) {}
+        codes_(
+            codes_at<Config>(g, region.first.channel / kTileChannels + own_tile(), chunk() * kChunkInputs) +
+            region.first.channel % kTileChannels / kStripChannels * kStripBytes +
+            threadIdx.x % kChunkPieces * kPieceBytes),
+        scales_(piece_of(g.scales, region.first.channel)),
+        zeros_(piece_of(g.zeros, region.first.channel)) {}
 
   QOPS_DEVICE void copy(char* stage, int k) const {
     const int inputs = g_.k - k;
@@ -98,35 +100,6 @@ class Copier {
   TablePiece scales_, zeros_;
 };
 
-// A warp's step of a stage, of which `inputs` are inside k.
-template <class Config, Tile kTile>
-QOPS_DEVICE void multiply(typename Config::Sums& sums, const char* stage, int inputs,
-                          WeightReader<Config>& weights, Seat<kTile> seat) {
-  constexpr int kFragmentInputs = Config::kInfo.fragment_inputs();
-  if (inputs <= 0) return;
-  weights.open(stage);
-#pragma unroll
-  for (int k = 0; k < kTile.step; k += 2 * kFragmentInputs) {
-    if (k > 0 && k % kBlockInputs == 0 && k >= inputs) return;
-    uint32_t a[2][kTile.strips][4];
-    weights.decode(a[0], k);
-    weights.decode(a[1], k + kFragmentInputs);
-    const int block = seat.warp_k * (kTile.step / Config::kRowInputs) + k / Config::kRowInputs;
-    const int piece = k % Config::kRowInputs * Config::kInfo.x_bytes / kPieceBytes + seat.lane / 8;
-    const char* const rows = stage + block * kTile.tokens * kRowBytes + swizzled(seat.lane % 8, piece);
-#pragma unroll
-    for (int quad = 0; quad < kTile.quads(); ++quad) {
-      uint32_t b[4];
-      ptx::load_matrices(b, rows + quad * 8 * kRowBytes);
-#pragma unroll
-      for (int i = 0; i < 2 * kTile.strips; ++i) {
-        const int half = i / kTile.strips, s = i % kTile.strips;
-        ptx::mma<Config::kActivation>(sums[s][quad], a[half][s], b[2 * half], b[2 * half + 1]);
-      }
-    }
-  }
-}
-
 // The grid is (tiles, split).
 template <class Config>
 __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resident)
@@ -135,10 +108,10 @@ __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resi
   constexpr int kStages = mma_stages(kTile, Config::kFormat), kStageBytes = Config::kStage.bytes;
   char* const shared = ptx::shared_memory();
   const Seat<kTile> seat(ptx::warp_index());
-  const Region region = region_of<kTile>(blockIdx.x, g, plan);
+  const Region<Config> region(blockIdx.x, g.m, plan);
   const InputRange range = inputs_of(blockIdx.y, plan);
   const Copier<Config> copier(g, region);
-  prefetch_weights<Config>(g, plan, region.channel, range);
+  prefetch_weights<Config>(g, plan, region.first.channel, range);
   ptx::wait_for_previous_kernel();
 
   // Committing even past the end keeps the number of groups in flight constant.
@@ -150,8 +123,8 @@ __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resi
 #pragma unroll 1
   for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage, range.begin + stage * kTile.inputs());
 
-  Epilogue<Config>::prefetch(g, region);
-  WeightReader<Config> weights(g, seat);
+  Epilogue<Config>::prefetch(&g, region);
+  MmaStep<Config> step(g, seat, kTile.tokens);
   typename Config::Sums sums = {};
   int stage = 0, previous = kStages - 1;
 #pragma unroll 1
@@ -159,12 +132,12 @@ __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resi
     ptx::wait_for_copies<kStages - 2>();
     __syncthreads();  // this stage is whole, and nobody still reads the previous one
     fetch(previous, k + (kStages - 1) * kTile.inputs());
-    multiply(sums, shared + stage * kStageBytes, g.k - k - seat.warp_k * kTile.step, weights, seat);
+    step.multiply(sums, shared + stage * kStageBytes, g.k - k - seat.warp_k * kTile.step);
     previous = stage;
     if (++stage == kStages) stage = 0;
   }
 
-  const Epilogue<Config> epilogue(g, region, seat, blockIdx.y);
+  const Epilogue<Config> epilogue(&g, region, seat, Gate{}, blockIdx.y);
   if (kTile.warps_k > 1 || plan.reduces) {
     __syncthreads();  // the inbox reuses the ring
     reduce_and_store(sums, shared, seat, Alone{}, epilogue);

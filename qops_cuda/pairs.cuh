@@ -94,14 +94,14 @@ QOPS_DEVICE Pair<T> tiny_e4m3(uint32_t word, int low, int high) {
 // Nibble i of each half of `word`, as E2M1 times 2^-kE2m1Deficit.
 template <class T>
 QOPS_DEVICE Pair<T> tiny_e2m1(uint32_t word, int i) {
-  constexpr int kShift = kMantissaBits<T> - 1;
-  // Adding a run of ones carries the sign from just above the magnitude to bit 15, so one multiply-add
-  // places both.
-  constexpr uint32_t kCarry = twice(0x8000 - (8 << kShift));
-  const int position = i % 2 * 4;
-  const uint32_t nibbles = word >> i / 2 * 8 & twice(15 << position);
-  const uint32_t placed = ptx::multiply_add(nibbles, 1 << (kShift - position), kCarry);
-  return as_pair<T>(placed & twice(0x8000 | 7 << kShift));
+  // Sign and magnitude must move apart. Two nibbles at the right distance can do that together, without
+  // landing on each other: the upper one reaches its place, and the lower one is a shift away from it.
+  constexpr int kShift = kMantissaBits<T> - 1, kPartner = kIsHalf<T> ? 2 : 1;
+  auto shifted = [&](int by) { return by >= 0 ? word << by : word >> -by; };
+  const int upper = i | kPartner;
+  const uint32_t both = ptx::select_bits<twice(0x8000 | 0x8000 >> 4 * kPartner)>(shifted(12 - 4 * upper),
+                                                                                 shifted(kShift - 4 * upper));
+  return as_pair<T>(both << 4 * (upper - i) & twice(0x8000 | 7 << kShift));
 }
 
 }  // namespace qops

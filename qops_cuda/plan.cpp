@@ -1,12 +1,15 @@
 #include "plan.h"
 
 #include <cmath>
+#include <numeric>
 
 namespace qops {
 namespace {
 
 constexpr int kSmSharedBytes = 228 * 1024;
 constexpr int kCtaOverheadBytes = 1024 + kWgmmaBarrierBytes;  // the driver's, and ours
+
+int64_t channels(const Workload& work) { return std::accumulate(work.n, work.n + kMaxParts, int64_t{0}); }
 
 // A plan's tiles, and the rest of what does not depend on the loop.
 Plan divide(const Workload& work, Tile tile, Plan plan, const Tuning& tuning) {
@@ -16,7 +19,13 @@ Plan divide(const Workload& work, Tile tile, Plan plan, const Tuning& tuning) {
   plan.reduces = plan.split > 1 || tile.warps_k > 1 || !work.plain_output;
   plan.token_tiles = ceil_div(work.m, tile.tokens);
   plan.tokens = ceil_div(work.m, plan.token_tiles);
-  plan.channel_tiles = round_up(ceil_div(work.n, tile.channels()), plan.pair);
+  plan.gated = work.gated;
+  for (int part = 0; part < kMaxParts; ++part) {
+    const bool has_tiles = work.n[part] > 0 && (part == 0 || !work.gated);
+    plan.part_starts[part] = has_tiles ? plan.channel_tiles : kMaxTiles;
+    if (has_tiles) plan.channel_tiles += ceil_div(work.n[part], tile.channels() >> work.gated);
+  }
+  plan.channel_tiles = round_up(plan.channel_tiles, plan.pair);
   plan.clusters = plan.token_tiles * plan.channel_tiles;
 
   // Prefetch what DRAM delivers while a launch is under way, which the activation quantizer prolongs. More
@@ -37,8 +46,9 @@ int resident(Tile tile, int bytes) {
 // short one can afford; and room for three is never a gain.
 int usual_stages(const Workload& work, Tile tile, const Plan& plan) {
   const int stage = stage_layout(tile, work.format).bytes;
-  const int64_t weights = int64_t{plan.cuts[1]} * tile.channels();
-  const bool is_long = weights > 600'000 || (plan.split > 2 && tile.tokens >= 64);
+  const double instructions =
+      1.0 * plan.cuts[1] * tile.channels() / 8 * std::max(info(work.format).decode_instructions, 14);
+  const bool is_long = instructions > 1.23e6 || (plan.split > 2 && tile.tokens >= 64);
   const bool alone = tile.resident > 1 && is_long && plan.clusters <= work.gpu.clusters[plan.split];
   return std::clamp(kSmSharedBytes / (alone ? 2 : 3) / stage + 1, 4, kWgmmaMaxStages);
 }
@@ -60,7 +70,8 @@ std::optional<Plan> fit_wgmma(const Workload& work, Tile tile, Plan plan, int st
 std::optional<Plan> lay_out(const Workload& work, Plan plan, const Tuning& tuning) {
   const Tile tile = tile_for(work.loop, work.format, plan.tile);
   if (plan.split > ceil_div(work.k, tile.inputs())) return {};
-  if (int64_t{ceil_div(work.m, tile.tokens)} * ceil_div(work.n, tile.channels()) > kMaxTiles) return {};
+  if (work.gated && (tile.panels() != 2 || !work.plain_output)) return {};
+  if (work.m * channels(work) / (tile.tokens * tile.channels()) > kMaxTiles) return {};
   plan = divide(work, tile, plan, tuning);
 
   if (work.loop == Loop::kMma) {
@@ -99,8 +110,8 @@ struct Costs {
   double store;  // a result of a tile that is not the CTA's last
 };
 
-constexpr Costs kWgmmaCosts = {1.2, 11, 0.79, 1.3, 0.69, 0, 4600, 390, 0.24, 0.18, 0.22};
-constexpr Costs kMmaCosts = {1.8, 3.9, 1.2, 0.73, 0.87, 1.9, 2200, 3100, 0.69, 0, 0.21};
+constexpr Costs kWgmmaCosts = {1.5, 12, 0.8, 1.4, 1.0, 0, 5300, 210, 0.22, 0.13, 0.2};
+constexpr Costs kMmaCosts = {2.0, 3.9, 1.2, 0.73, 0.87, 1.9, 2200, 3100, 0.69, 0, 0.21};
 
 // Of things that overlap, but not perfectly.
 double soft_max(double a, double b, double c = 0) { return std::cbrt(a * a * a + b * b * b + c * c * c); }
@@ -125,7 +136,7 @@ double cycles(const Workload& work, const Plan& plan) {
       tile.inputs() * (tile.channels() * f.bits / 8.0 + 1.0 * plan.tokens * f.x_bytes / plan.pair);
   const double stage = soft_max(issue, tensor, c.l2 * bytes / 64) * (1 + c.stall / (tile.warps() * together));
   const double steps = ceil_div(ceil_div(work.k, tile.inputs()), plan.split);
-  const double dram = c.dram * work.n * work.k * f.bits / 8 / work.gpu.sms() / 13;
+  const double dram = c.dram * channels(work) * work.k * f.bits / 8 / work.gpu.sms() / 13;
 
   const double results = plan.tokens * tile.channels();
   const double end = c.tile + (plan.split > 1 ? c.reduce : c.local) * results;
@@ -137,17 +148,21 @@ double cycles(const Workload& work, const Plan& plan) {
 
 std::optional<Plan> make_plan(const Workload& work, const Tuning& tuning) {
   auto allows = [](int forced, int value) { return forced < 0 || forced == value; };
+  const int forced_tile =
+      size_t(tuning.tile) < tiles_of(work.loop).size() && is_compiled(work.loop, work.format, tuning.tile)
+          ? tuning.tile
+          : -1;
   std::optional<Plan> best;
   double least = INFINITY;
   for (int tile = 0; tile < std::ssize(tiles_of(work.loop)); ++tile) {
-    if (!allows(tuning.tile, tile) || !is_compiled(work.loop, work.format, tile)) continue;
+    if (!allows(forced_tile, tile) || !is_compiled(work.loop, work.format, tile)) continue;
     // A cluster is a split of 1 to 8 CTAs, or a pair.
     for (int i = 0; i <= kMaxSplit; ++i) {
       const int split = std::max(i, 1), pair = i == 0 ? 2 : 1;
       if (!allows(tuning.split, split) || !allows(tuning.pair, pair)) continue;
-      auto plan = lay_out(work, {.tile = tile, .split = split, .pair = pair}, tuning);
+      const auto plan = lay_out(work, {.tile = tile, .split = split, .pair = pair}, tuning);
       if (!plan) continue;
-      plan->turn = tuning.turn;
+
       if (const double cost = cycles(work, *plan); cost < least) best = plan, least = cost;
     }
   }

@@ -23,7 +23,8 @@ struct Gpu {
 struct Workload {
   Loop loop;
   Format format;
-  int m, n, k;
+  int m, n[kMaxParts], k;  // n is 0 for a part that is absent
+  int gated;
   int plain_output;  // Gemm::has_plain_output
   Gpu gpu;
 
@@ -31,9 +32,9 @@ struct Workload {
 };
 
 // Overrides for sweeps and tests, with the meanings of Plan, but `prefetch` in KB for each SM. -1 leaves the
-// choice to the cost model.
+// choice to the cost model, and so does a tile that the format lacks.
 struct Tuning {
-  int tile = -1, split = -1, stages = -1, prefetch = -1, pair = -1, turn = -1;
+  int tile = -1, split = -1, stages = -1, prefetch = -1, pair = -1;
 
   bool operator==(const Tuning&) const = default;
 };
@@ -42,14 +43,16 @@ struct Plan {
   int tile;   // index into the loop's list of tiles
   int split;  // CTAs that share the k of one tile of y
   int pair;   // 2 if neighbours along n share their loads of x, else 1
-  int turn;
+
   int stages;    // of the pipeline
   int prefetch;  // inputs whose weights a CTA pulls into L2 while the previous kernel is still running
   int token_tiles, channel_tiles;
-  int tokens;               // in each tile: m is shared out evenly, and may leave them part empty
-  int clusters;             // groups of `split` CTAs; fewer than the tiles if they are persistent
-  int cuts[kMaxSplit + 1];  // where each CTA of such a group starts in k: always at a whole stage
-  bool reduces;             // sums leave through reduce.cuh, and not straight from their registers
+  int part_starts[kMaxParts];  // the channel tile with which each part starts
+  bool gated;                  // a tile takes one panel from each of two parts
+  int tokens;                  // in each tile: m is shared out evenly, and may leave them part empty
+  int clusters;                // groups of `split` CTAs; fewer than the tiles if they are persistent
+  int cuts[kMaxSplit + 1];     // where each CTA of such a group starts in k: always at a whole stage
+  bool reduces;                // sums leave through reduce.cuh, and not straight from their registers
   // Shared memory, in bytes. The ring of stages starts at 0, and an inbox that does too reuses it. Results
   // that are not reduced are staged in the same place.
   int inbox, barriers, shared_bytes;

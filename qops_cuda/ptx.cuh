@@ -58,6 +58,13 @@ QOPS_DEVICE uint32_t and_xor(uint32_t a) {
   return a;
 }
 
+// The bits of `a` where kMask is set, and of `b` elsewhere.
+template <uint32_t kMask>
+QOPS_DEVICE uint32_t select_bits(uint32_t a, uint32_t b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(a) : "r"(b), "n"(kMask));
+  return a;
+}
+
 // Likewise one instruction, which the compiler would otherwise merge with the masks around it into more.
 QOPS_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
   asm("mad.lo.u32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));

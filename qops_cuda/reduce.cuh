@@ -78,9 +78,8 @@ QOPS_DEVICE void reduce_and_store(const typename Config::Sums& sums, char* inbox
       Quad totals[kAtOnce][kTile.strips] = {};
       add_up(totals, first);
 #pragma unroll
-      for (int i = 0; i < kAtOnce * kTile.strips; ++i) {
-        const int j = i / kTile.strips, s = i % kTile.strips;
-        epilogue.for_each_word(s, slot_at(first, j) * split + rank, totals[j][s], scales[j],
+      for (int i = 0; i < kAtOnce; ++i) {
+        epilogue.for_each_word(slot_at(first, i) * split + rank, totals[i], scales[i], epilogue.is_gated(),
                                [&](int s, int token, uint32_t word) { epilogue.store_word(s, token, word); });
       }
     }

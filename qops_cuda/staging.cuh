@@ -11,7 +11,8 @@ namespace qops {
 // Its first thread owns the stores, and must see them read before the CTA exits.
 template <class Config>
 QOPS_DEVICE void stage_and_store(const typename Config::Sums& sums, char* buffers, const CUtensorMap& y,
-                                 Region region, Seat<Config::kTile> seat, const Epilogue<Config>& epilogue) {
+                                 const Region<Config>& region, Seat<Config::kTile> seat,
+                                 const Epilogue<Config>& epilogue) {
   constexpr Tile kTile = Config::kTile;
   constexpr int kBufferBytes = kTile.tokens * kRowBytes, kWarpgroups = kTile.warps_n / 4;
   const int warpgroup = seat.warp_n / 4;
@@ -33,8 +34,9 @@ QOPS_DEVICE void stage_and_store(const typename Config::Sums& sums, char* buffer
   if (!leader) return;
 #pragma unroll
   for (int s = 0; s < kTile.strips; ++s) {
-    const int tile = s * kWarpgroups + warpgroup;
-    ptx::store_box(y, region.channel + tile * kTileChannels, region.token, buffers + tile * kBufferBytes);
+    if (s > 0 && epilogue.is_gated()) break;
+    ptx::store_box(y, region.panel(s).channel + warpgroup * kTileChannels, region.token,
+                   own + s * kWarpgroups * kBufferBytes);
   }
   ptx::commit_stores();
 }

@@ -44,36 +44,45 @@ int encode_table(CUtensorMap& map, Table table, const Gemm& g, Tile tile) {
   if (!table.data) return 0;
   const int bytes = size_of(table.type), groups = std::max(tile.inputs() >> g.group_shift, 1);
   const int64_t row = int64_t{g.padded_n()} * bytes;
-  return encode(map, table.data, bytes,
-                {{{g.padded_n(), tile.channels()}, {g.groups, groups, row}, {1, 1, row * g.groups}}});
+  return encode(
+      map, table.data, bytes,
+      {{{g.padded_n(), tile.channels() / tile.panels()}, {g.groups, groups, row}, {1, 1, row * g.groups}}});
+}
+
+// Returns the bytes in a panel.
+int encode_part(PartMaps& maps, const Gemm& g, Tile tile, const Plan& plan) {
+  if (!plan.reduces && g.out.y) {
+    const int64_t row = int64_t{g.n} * 2;
+    encode(maps.y, g.out.y, 2, {{{g.n, kTileChannels}, {g.m, plan.tokens, row}, {1, 1, row}}},
+           CU_TENSOR_MAP_SWIZZLE_128B);
+  }
+  // A box is at most 256 elements wide, so a chunk is described in the widest element there is.
+  const int chunk_inputs = info(g.format).chunk_inputs(), chunks = g.k / chunk_inputs;
+  const int code_bytes =
+      encode(maps.codes, g.codes, 8,
+             {{{kChunkBytes / 8, kChunkBytes / 8},
+               {chunks, tile.inputs() / chunk_inputs, kChunkBytes},
+               {g.tiles(), tile.channels() / tile.panels() / kTileChannels, int64_t{chunks} * kChunkBytes}}});
+  return code_bytes + encode_table(maps.scales, g.scales, g, tile) +
+         encode_table(maps.zeros, g.zeros, g, tile);
 }
 
 }  // namespace
 
-TensorMaps make_tensor_maps(const Gemm& g, const Plan& plan) {
+TensorMaps make_tensor_maps(const Gemms& all, const Plan& plan) {
+  const Gemm& g = all.parts[0];
   const Tile tile = tile_for(Loop::kWgmma, g.format, plan.tile);
-  const FormatInfo format = info(g.format);
-  const int chunk_inputs = format.chunk_inputs(), chunks = g.k / chunk_inputs;
-  const int row_inputs = kRowBytes / format.x_bytes, rows = tile.inputs() / row_inputs;
+  const int row_inputs = kRowBytes / info(g.format).x_bytes;
   TensorMaps maps{};
   // The box has only as many tokens as there are: TMA takes far longer to fill a row with zeros than to copy
   // one.
-  maps.stage_bytes = encode(maps.x, g.x, 1,
-                            {{{kRowBytes, kRowBytes},
-                              {g.m, plan.tokens, g.x_stride},
-                              {ceil_div(g.k, row_inputs), rows, kRowBytes}}},
-                            CU_TENSOR_MAP_SWIZZLE_128B);
-  // A box is at most 256 elements wide, so a chunk is described in the widest element there is.
-  maps.stage_bytes += encode(maps.codes, g.codes, 8,
-                             {{{kChunkBytes / 8, kChunkBytes / 8},
-                               {chunks, tile.inputs() / chunk_inputs, kChunkBytes},
-                               {g.tiles(), tile.channels() / kTileChannels, int64_t{chunks} * kChunkBytes}}});
-  maps.stage_bytes += encode_table(maps.scales, g.scales, g, tile);
-  maps.stage_bytes += encode_table(maps.zeros, g.zeros, g, tile);
-  if (!plan.reduces) {
-    const int64_t row = int64_t{g.n} * 2;
-    encode(maps.y, g.out.y, 2, {{{g.n, kTileChannels}, {g.m, plan.tokens, row}, {1, 1, row}}},
-           CU_TENSOR_MAP_SWIZZLE_128B);
+  const int x_bytes = encode(maps.x, g.x, 1,
+                             {{{kRowBytes, kRowBytes},
+                               {g.m, plan.tokens, g.x_stride},
+                               {ceil_div(g.k, row_inputs), tile.inputs() / row_inputs, kRowBytes}}},
+                             CU_TENSOR_MAP_SWIZZLE_128B);
+  for (int part = 0; part < all.count; ++part) {
+    maps.stage_bytes = x_bytes + tile.panels() * encode_part(maps.parts[part], all.parts[part], tile, plan);
   }
   return maps;
 }

@@ -1,4 +1,4 @@
-// TMA descriptors for the operands of the Hopper loop. One box of each is one pipeline stage.
+// TMA descriptors for the operands of the Hopper loop.
 #pragma once
 
 #include <cuda.h>
@@ -7,15 +7,20 @@
 
 namespace qops {
 
-struct TensorMaps {
-  CUtensorMap x;       // (input in block, token, block)
+// One box of each is one panel of a stage.
+struct PartMaps {
   CUtensorMap codes;   // (8 bytes in chunk, chunk, tile)
-  CUtensorMap scales;  // (channel, group, 0)
-  CUtensorMap zeros;   // likewise, where there are any
-  CUtensorMap y;       // (channel, token, 0), unless the plan reduces
-  int stage_bytes;     // of the four boxes that are loaded
+  CUtensorMap scales;  // (channel, group, 0), where there are any
+  CUtensorMap zeros;   // likewise
+  CUtensorMap y;       // (channel, token, 0), in boxes of one packed tile, unless the plan reduces
 };
 
-TensorMaps make_tensor_maps(const Gemm& g, const Plan& plan);
+struct TensorMaps {
+  CUtensorMap x;  // (byte in row, token, row), in boxes of one stage
+  PartMaps parts[kMaxParts];
+  int stage_bytes;  // that are loaded
+};
+
+TensorMaps make_tensor_maps(const Gemms& all, const Plan& plan);
 
 }  // namespace qops

@@ -11,7 +11,8 @@ namespace qops {
 // clang-format off
 //   tokens, strips, warps_n, warps_k, step, batch, resident
 inline constexpr std::array kWgmmaTiles = std::to_array<Tile>({
-    {  8, 1,  4, 2, 256, 32, 2},
+    {  8, 1,  4, 2, 256,  0, 2},
+    {  8, 2,  8, 1, 128,  0, 2},
     { 16, 1,  4, 2, 128, 64, 2},
     { 16, 1,  8, 1, 128, 64, 2},
     { 16, 2,  8, 1, 128, 64, 1},
@@ -28,12 +29,12 @@ inline constexpr std::array kWgmmaTiles = std::to_array<Tile>({
     {256, 1,  8, 1,  64, 32, 1},
 });
 inline constexpr std::array kMmaTiles = std::to_array<Tile>({
-    {  8, 2,  1, 8,  64, 32, 2},
-    { 16, 2,  4, 2, 128, 32, 2},
-    { 32, 2,  4, 1, 128, 32, 3},
-    { 64, 2,  2, 2,  64, 32, 2},
-    { 64, 2,  4, 1, 128, 32, 2},
-    {128, 2,  4, 1, 128, 32, 2},
+    {  8, 2,  1, 8,  64,  0, 2},
+    { 16, 2,  4, 2, 128,  0, 2},
+    { 32, 2,  4, 1, 128,  0, 3},
+    { 64, 2,  2, 2,  64,  0, 2},
+    { 64, 2,  4, 1, 128,  0, 2},
+    {128, 2,  4, 1, 128,  0, 2},
 });
 // clang-format on
 
@@ -47,14 +48,16 @@ constexpr Tile tile_for(Loop loop, Format format, int index) {
   const FormatInfo f = info(format);
   Tile tile = tiles_of(loop)[index];
   tile.step *= 2 / f.x_bytes;
-  tile.batch = f.scales_sums ? f.group_inputs : tile.batch * 2 / f.x_bytes;
+  tile.batch = f.scales_sums && tile.batch > 0 ? f.group_inputs : tile.batch * 2 / f.x_bytes;
   const int largest = loop == Loop::kWgmma ? kWgmmaSharedBytes / 4 : kMmaSharedBytes / 2;
   if (stage_layout(tile, format).bytes > largest && tile.step * f.x_bytes > kRowBytes &&
       (loop == Loop::kMma || tile.step > 128)) {
     tile.step /= 2;
     tile.batch = std::min(tile.batch, tile.step / 2);
   }
-  if (f.is_wide() || (f.scales_sums && tile.sums() > 16)) tile.resident = 1;
+  if (f.is_wide() || (f.scales_sums && tile.sums() > 16) ||
+      (loop == Loop::kWgmma && f.bits == 8 && tile.tokens >= 64))
+    tile.resident = 1;
   return tile;
 }
 
@@ -62,7 +65,7 @@ constexpr bool is_compiled(Loop loop, Format format, int index) {
   const FormatInfo f = info(format);
   const Tile tile = tile_for(loop, format, index);
   if (f.scales_sums) {  // these hold two sets of sums, and take their tokens in two halves
-    return loop == Loop::kWgmma && tile.strips == 1 && tile.tokens >= 16 &&
+    return loop == Loop::kWgmma && tile.batch > 0 && tile.strips == 1 &&
            tile.tokens * tile.channels() <= 128 * 128;
   }
   if (f.is_wide()) return tile.sums() <= 64 && tile.warps_n <= 8;

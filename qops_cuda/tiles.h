@@ -12,11 +12,14 @@ namespace qops {
 // with its own `step` inputs of the stage.
 struct Tile {
   int tokens, strips, warps_n, warps_k, step;
-  int batch;     // inputs decoded at a time
+  int batch;     // inputs in one batch of wgmmas; 0 for a tile that multiplies with mma.sync
   int resident;  // CTAs that must fit in an SM's registers
 
   constexpr int channels() const { return kStripChannels * strips * warps_n; }
   constexpr int inputs() const { return step * warps_k; }
+  // The Hopper loop loads a tile in panels: one for each of a warp's strips, where those are whole packed
+  // tiles, so that a gate can take them from two weights.
+  constexpr int panels() const { return warps_n % 4 == 0 ? strips : 1; }
   constexpr int warps() const { return warps_n * warps_k; }
   // A quad is four sums in one lane. A warp's quads cover 16 channels by 8 tokens.
   constexpr int quads() const { return tokens / 8; }
@@ -26,7 +29,7 @@ struct Tile {
 // Byte offsets within a pipeline stage, which starts with x:
 //   x       [128 bytes of inputs][token][128 bytes], with the 128-byte swizzle
 //   codes   [tile][chunk][strip][512 bytes]
-//   scales  [group][channel], and zeros likewise
+//   scales  [panel][group][channel], and zeros likewise
 struct StageLayout {
   int codes, scales, zeros, bytes;
 };

@@ -25,23 +25,39 @@ struct Seat {
   QOPS_DEVICE int first_token() const { return lane % 4 * 2; }
 };
 
-// The part of y that a CTA is working on.
-struct Region {
-  int token, token_end, channel;
+// Which weight, and where in it.
+struct Place {
+  int part, channel;
 };
 
-// Tiles that run together should share their operands in L2. Tokens cost four times the bytes of 4-bit
-// channels, so the order walks along n in bands of few tokens. The two CTAs of a pair stay side by side.
-template <Tile kTile>
-QOPS_DEVICE Region region_of(unsigned tile, const Gemm& g, const Plan& plan) {
-  constexpr unsigned kBand = 1024 / kTile.tokens;
-  if (plan.token_tiles == 1) return {0, g.m, int(tile) * kTile.channels()};
-  const unsigned first = tile / (kBand * plan.channel_tiles) * kBand;
-  const unsigned height = min(kBand, plan.token_tiles - first);
-  const unsigned odd = plan.pair - 1, side = tile & odd, in_band = (tile - first * plan.channel_tiles) >> odd;
-  const int token = (first + in_band % height) * plan.tokens;
-  return {token, min(token + plan.tokens, g.m), int((in_band / height << odd) + side) * kTile.channels()};
-}
+// What a CTA is working on.
+template <class Config>
+struct Region {
+  int token, token_end;
+  Place first;
+  bool gated;
+
+  // Tiles that run together should share their operands in L2. Tokens cost four times the bytes of 4-bit
+  // channels, so the order walks along n in bands of few tokens. The two CTAs of a pair stay side by side.
+  QOPS_DEVICE Region(unsigned tile, int m, const Plan& plan)
+      : token(0), token_end(m), gated(Config::kPanels == 2 && plan.gated) {
+    constexpr unsigned kBand = 1024 / Config::kTile.tokens;
+    if (plan.token_tiles > 1) {
+      const unsigned top = tile / (kBand * plan.channel_tiles) * kBand,
+                     height = min(kBand, plan.token_tiles - top);
+      const unsigned odd = plan.pair - 1, in_band = (tile - top * plan.channel_tiles) >> odd;
+      token = (top + in_band % height) * plan.tokens;
+      token_end = min(token + plan.tokens, m);
+      tile = (in_band / height << odd) + (tile & odd);
+    }
+    first.part = Config::kHasParts ? (tile >= plan.part_starts[1]) + (tile >= plan.part_starts[2]) : 0;
+    first.channel = (tile - plan.part_starts[first.part]) * (Config::kTile.channels() >> gated);
+  }
+
+  QOPS_DEVICE Place panel(int p) const {
+    return gated ? Place{p, first.channel} : Place{first.part, first.channel + p * Config::kPanelChannels};
+  }
+};
 
 // The inputs [begin, end) that a CTA sums over.
 struct InputRange {
@@ -60,6 +76,8 @@ class WeightReader {
   static constexpr int kTileStrips = std::min(kTile.channels(), kTileChannels) / kStripChannels;
   static constexpr int kChunkPitch = kTileStrips * kStripBytes;
   static constexpr int kTilePitch = kTile.inputs() / kChunkInputs * kChunkPitch;
+  static constexpr int kStripEntries =
+      Config::kPanels > 1 ? Config::kPanelEntries : kTile.warps_n * kStripChannels;
   static constexpr int kSmallestShift = std::countr_zero(unsigned(kInfo.group_inputs));
 
  public:
@@ -67,7 +85,7 @@ class WeightReader {
     const int first_input = seat.warp_k * kTile.step;
     words_offset_ =
         ptx::keep(strip_offset(seat.warp_n) + first_input / kChunkInputs * kChunkPitch + seat.lane * 16);
-    first_entry_ = ptx::keep((first_input >> group_shift()) * kTile.channels() + seat.channel(0));
+    first_entry_ = ptx::keep((first_input >> group_shift()) * Config::kPanelChannels + seat.channel(0));
   }
 
   // Takes the warp's step of a stage that has arrived.
@@ -101,8 +119,7 @@ class WeightReader {
         words_[s] = ptx::load_shared(stage_ + Config::kStage.codes + words_offset_ + offset);
       }
       if (k % kInfo.group_inputs == 0) {
-        const int entry =
-            first_entry_ + (k >> group_shift()) * kTile.channels() + s * kTile.warps_n * kStripChannels;
+        const int entry = first_entry_ + (k >> group_shift()) * Config::kPanelChannels + s * kStripEntries;
         groups_[s] = {{stage_ + Config::kStage.scales, g_.scales.type, entry},
                       {stage_ + Config::kStage.zeros, g_.zeros.type, entry}};
       }
@@ -129,7 +146,7 @@ QOPS_DEVICE const char* codes_at(const Gemm& g, int tile, int k) {
   return g.codes + (int64_t{tile} * g.k + k) * (kTileChannels * Config::kInfo.bits / 8);
 }
 
-// Pulls the start of a CTA's weights into L2, which keeps DRAM busy while the previous kernel drains.
+// Pulls the start of a panel's weights into L2, which keeps DRAM busy while the previous kernel drains.
 // Every computing thread calls it.
 template <class Config>
 QOPS_DEVICE void prefetch_weights(const Gemm& g, const Plan& plan, int channel, InputRange range) {
@@ -137,7 +154,7 @@ QOPS_DEVICE void prefetch_weights(const Gemm& g, const Plan& plan, int channel, 
   const int end = min(min(range.begin + plan.prefetch, range.end), g.k);
   if (end == range.begin) return;
   const int first = channel / kTileChannels,
-            tiles = min(ceil_div(kTile.channels(), kTileChannels), g.tiles() - first);
+            tiles = min(ceil_div(Config::kPanelChannels, kTileChannels), g.tiles() - first);
   const int bytes = (end - range.begin) * kTileChannels * Config::kInfo.bits / 8;
 #pragma unroll 1
   for (int at = threadIdx.x * 128; at < bytes; at += kTile.warps() * 32 * 128) {
@@ -145,7 +162,7 @@ QOPS_DEVICE void prefetch_weights(const Gemm& g, const Plan& plan, int channel, 
     for (int t = 0; t < tiles; ++t) ptx::prefetch_line(codes_at<Config>(g, first + t, range.begin) + at);
   }
   // A thread for each 32 channels of each group.
-  constexpr int kPieces = kTile.channels() / 32;
+  constexpr int kPieces = Config::kPanelChannels / 32;
   const int group = (range.begin >> g.group_shift) + threadIdx.x / kPieces;
   const int column = channel + threadIdx.x % kPieces * 32;
   if (group > (end - 1) >> g.group_shift || group >= g.groups || column >= g.n) return;

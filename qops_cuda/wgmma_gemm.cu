@@ -8,8 +8,10 @@
 // may form a pair, whose producers take turns to load x for both; that halves the larger part of the traffic
 // from L2. Where k is shared, among the warpgroups of a CTA or the CTAs of a cluster, each has just one tile.
 #include "launch.cuh"
+#include "mma_step.cuh"
 #include "ptx_hopper.cuh"
-#include "ptx_wgmma.cuh"
+#include "wgmma_step.cuh"
+
 #include "reduce.cuh"
 #include "staging.cuh"
 #include "tensor_maps.h"
@@ -25,7 +27,8 @@ struct Registers {
 };
 
 constexpr Registers registers_of(Tile tile, FormatInfo format) {
-  const bool borrowed = tile.sums() * (format.scales_sums ? 2 : 1) + 32 * tile.strips >= 128;
+  const int wanted = tile.sums() * (format.scales_sums ? 2 : 1) + 32 * tile.strips;
+  const bool borrowed = wanted >= (tile.warps() > 8 ? 96 : 128);
   const int warpgroups = tile.warps() / 4, threads = tile.warps() * 32 + (borrowed ? 128 : 32);
   const int at_launch = 65536 / threads / 8 * 8, producer = warpgroups == 2 ? 40 : 32;
   return {borrowed, threads, producer, (at_launch * (warpgroups + 1) - producer) / warpgroups / 8 * 8};
@@ -70,14 +73,11 @@ template <class Config>
 struct Cta {
   static constexpr Tile kTile = Config::kTile;
   static constexpr StageLayout kStage = Config::kStage;
-  static constexpr int kFragmentInputs = Config::kInfo.fragment_inputs(),
-                       kFragments = kTile.batch / kFragmentInputs;
-  static_assert(kTile.warps_n % 4 == 0 && kTile.step / kTile.batch % 2 == 0);
   using Sums = typename Config::Sums;
-  using Fragments = uint32_t[kFragments][kTile.strips][4];
 
   const TensorMaps& maps;
-  const Gemm& g;
+  const Gemms& all;
+  const Gemm& g;  // the first part, for what they all share
   const Plan& plan;
   char* shared;
   Barriers& barriers;
@@ -85,16 +85,12 @@ struct Cta {
 
   QOPS_DEVICE int tiles() const { return plan.token_tiles * plan.channel_tiles; }
 
-  // The rows of x follow each other without padding. That suits wgmma because the swizzle is a function of
-  // the address alone; the rows that it reads past the last token reach only sums that are never stored.
-  QOPS_DEVICE int x_pitch() const { return plan.tokens * kRowBytes; }
-
   QOPS_DEVICE void produce() const {
     const uint64_t keep = ptx::l2_policy(false), weights = ptx::l2_policy(plan.token_tiles == 1);
     Cursor cursor;
     bool my_turn = blockIdx.x % 2;
     for (int tile = blockIdx.x; tile < tiles(); tile += gridDim.x) {
-      const Region region = region_of<kTile>(tile, g, plan);
+      const Region<Config> region(tile, g.m, plan);
       ptx::wait_for_previous_kernel();
 #pragma unroll 1
       for (int k = range.begin; k < range.end;
@@ -105,12 +101,19 @@ struct Cta {
         const int row = unsigned(k) / Config::kRowInputs;
         barriers.empty[cursor.stage].wait(cursor.parity ^ 1);
         full.arrive_expecting(maps.stage_bytes);
-        ptx::load_box(stage + kStage.codes, maps.codes, 0, chunk, region.channel / kTileChannels, full,
-                      weights);
-        if (g.scales.data)
-          ptx::load_box(stage + kStage.scales, maps.scales, region.channel, group, 0, full, keep);
-        if (g.zeros.data)
-          ptx::load_box(stage + kStage.zeros, maps.zeros, region.channel, group, 0, full, keep);
+#pragma unroll
+        for (int p = 0; p < Config::kPanels; ++p) {
+          const Place place = region.panel(p);
+          const PartMaps& part = maps.parts[place.part];
+          auto load_table = [&](int offset, const CUtensorMap& map, Table table) {
+            char* const panel = stage + offset + p * Config::kPanelEntries * size_of(table.type);
+            if (table.data) ptx::load_box(panel, map, place.channel, group, 0, full, keep);
+          };
+          char* const codes = stage + kStage.codes + p * (kStage.scales - kStage.codes) / Config::kPanels;
+          ptx::load_box(codes, part.codes, 0, chunk, unsigned(place.channel) / kTileChannels, full, weights);
+          load_table(kStage.scales, part.scales, g.scales);
+          load_table(kStage.zeros, part.zeros, g.zeros);
+        }
         if (plan.pair == 1) {
           ptx::load_box(stage, maps.x, 0, region.token, row, full, keep);
         } else if (my_turn) {
@@ -130,24 +133,24 @@ struct Cta {
   QOPS_DEVICE void consume(Seat<kTile> seat) const {
     Cursor cursor;
     for (int tile = blockIdx.x; tile < tiles(); tile += gridDim.x) {
-      const Region region = region_of<kTile>(tile, g, plan);
+      const Region<Config> region(tile, g.m, plan);
       ptx::wait_for_previous_kernel();
-      Epilogue<Config>::prefetch(g, region);
+      Epilogue<Config>::prefetch(all.parts, region);
       Sums sums = {};
       multiply(sums, cursor, seat);
-      const Epilogue<Config> epilogue(g, region, seat);
+      const Epilogue<Config> epilogue(all.parts, region, seat, all.gate);
       wait_for_inboxes();
       if (kTile.warps_k > 1 || plan.reduces) {
         const Cluster cluster{int(blockIdx.y), plan.split, barriers.inbox};
         return reduce_and_store(sums, shared + plan.inbox, seat, cluster, epilogue);
       }
-      stage_and_store(sums, shared + plan.inbox, maps.y, region, seat, epilogue);
+      if constexpr (kTile.warps_k == 1)
+        stage_and_store(sums, shared + plan.inbox, maps.parts[region.first.part].y, region, seat, epilogue);
     }
     ptx::wait_for_stores_to_read();
   }
 
   QOPS_DEVICE void multiply(Sums& sums, Cursor& cursor, Seat<kTile> seat) const {
-    WeightReader<Config> weights(g, seat);
     // A lane for each CTA that loads into our stages tells it when one is free.
     const uint32_t own = barriers.empty[0].address();
     const uint32_t empties = ptx::keep(plan.pair == 2 ? ptx::in_cta(seat.lane % 2, own) : own);
@@ -155,92 +158,24 @@ struct Cta {
       if (seat.lane < plan.pair && stage >= 0) ptx::arrive_at(empties + stage * sizeof(ptx::Barrier));
     };
 
-    int previous = -1;
+    // TMA packs the rows of x without padding. The rows that an MMA reads past the last token reach only sums
+    // that are never stored.
+    std::conditional_t<kTile.batch == 0, MmaStep<Config>, WgmmaStep<Config>> step(g, seat, plan.tokens);
+    int in_flight = -1;
 #pragma unroll 1
     for (int k = range.begin; k < range.end; k += kTile.inputs(), cursor.advance(plan.stages)) {
       const char* const stage = shared + cursor.stage * kStage.bytes;
-      const uint64_t x =
-          ptx::x_descriptor(stage + seat.warp_k * (kTile.step / Config::kRowInputs) * x_pitch());
       barriers.full[cursor.stage].wait(cursor.parity);
-      weights.open(stage);
-      if constexpr (Config::kInfo.scales_sums) {
-        add_scaled_groups(sums, weights, x, seat.warp_n / 4);
+      if constexpr (kTile.batch == 0 || Config::kInfo.scales_sums) {
+        step.multiply(sums, stage);
         release(cursor.stage);
       } else {
-        // While one batch is in flight, the next is decoded into other registers.
-#pragma unroll
-        for (int first = 0; first < kTile.step; first += kTile.batch) {
-          Fragments a;
-          decode(a, weights, first);
-          start<true>(sums, a, x, first);
-          ptx::wgmma_wait<1>();
-          if (first == 0) release(previous);  // only now has its last batch stopped reading x
-        }
-        previous = cursor.stage;
+        step.start(sums, stage, [&] { release(in_flight); });
+        in_flight = cursor.stage;
       }
     }
-    ptx::wgmma_wait<0>();
-    ptx::pin(sums);
-    release(previous);
-  }
-
-  // The batch that starts at input `first` of the step.
-  QOPS_DEVICE static void decode(Fragments& a, WeightReader<Config>& weights, int first) {
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) weights.decode(a[i], first + i * kFragmentInputs);
-    ptx::pin(a);
-  }
-
-  template <bool kAdd, class Quads>
-  QOPS_DEVICE void start(Quads (&sums)[kTile.strips], const Fragments& a, uint64_t x, int first) const {
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-      const int byte = (first + i * kFragmentInputs) * Config::kInfo.x_bytes;
-      const uint64_t b = ptx::advance(x, byte / kRowBytes * x_pitch() + byte % kRowBytes);
-#pragma unroll
-      for (int s = 0; s < kTile.strips; ++s) {
-        i == 0 ? ptx::wgmma<Config::kActivation, kAdd>(sums[s], a[i][s], b)
-               : ptx::wgmma<Config::kActivation>(sums[s], a[i][s], b);
-      }
-    }
-    ptx::wgmma_commit();
-  }
-
-  // Here a batch is a group, whose own sums are scaled and then added. The tokens go in two halves, so that
-  // the tensor cores work on one while that happens to the other.
-  QOPS_DEVICE void add_scaled_groups(Sums& sums, WeightReader<Config>& weights, uint64_t x,
-                                     int warpgroup) const {
-    constexpr int kHalves = kTile.step / kTile.batch * 2, kQuads = kTile.quads() / 2;
-    typename Config::MmaQuad halves[2][1][kQuads];
-    constexpr bool kTakeTurns = kTile.warps() == 8 && kTile.tokens >= 64;
-    Fragments a[2];
-    float2 scales[2];
-#pragma unroll
-    for (int i = 0; i < kHalves + 2; ++i) {
-      const int group = i / 2, half = i % 2;
-      if (i < kHalves && half == 0) {
-        scales[group % 2] = weights.group(0).scale;
-        decode(a[group % 2], weights, group * kTile.batch);
-      }
-      if (kTakeTurns && i == (warpgroup == 0 ? plan.turn : plan.turn < 0 ? -1 : 0)) ptx::sync_threads<256>();
-      if (group > 0) {
-        i <= kHalves ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
-        ptx::pin(halves[half]);
-        const float2 scale = scales[(group - 1) % 2];
-#pragma unroll
-        for (int quad = 0; quad < kQuads; ++quad) {
-          const auto v = halves[half][0][quad];
-          float4& sum = sums[0][half * kQuads + quad];
-          sum = {fmaf(v.x, scale.x, sum.x), fmaf(v.y, scale.x, sum.y), fmaf(v.z, scale.y, sum.z),
-                 fmaf(v.w, scale.y, sum.w)};
-          ptx::pin(sum);
-        }
-      }
-      if (i < kHalves)
-        start<false>(halves[half], a[group % 2], ptx::advance(x, half * kQuads * 8 * kRowBytes),
-                     group * kTile.batch);
-    }
+    if constexpr (kTile.batch > 0) step.finish(sums);
+    release(in_flight);
   }
 
   // An inbox of its own is open as soon as its barrier exists, and every thread said so at the start. One
@@ -260,22 +195,27 @@ struct Cta {
 
 template <class Config>
 __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resident)
-    wgmma_gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ Gemm g,
+    wgmma_gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ Gemms all,
                const __grid_constant__ Plan plan) {
   constexpr Tile kTile = Config::kTile;
   constexpr Registers kShares = kRegisters<Config>;
   char* const shared = ptx::shared_memory();
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + plan.barriers);
   const int warp = ptx::warp_index();
-  const Cta<Config> cta{maps, g, plan, shared, barriers, inputs_of(blockIdx.y, plan)};
+  const Gemm& g = all.parts[0];
+  const Cta<Config> cta{maps, all, g, plan, shared, barriers, inputs_of(blockIdx.y, plan)};
+  const Region<Config> first(blockIdx.x, g.m, plan);
 
   // Each initialization costs a fence, so the warps share them out.
   if (ptx::elect_one()) {
     if (warp == kTile.warps()) {
-      ptx::prefetch_tensor_map(maps.codes);
+      for (int p = 0; p <= first.gated; ++p) {
+        const PartMaps& part = maps.parts[first.panel(p).part];
+        ptx::prefetch_tensor_map(part.codes);
+        if (g.scales.data) ptx::prefetch_tensor_map(part.scales);
+        if (g.zeros.data) ptx::prefetch_tensor_map(part.zeros);
+      }
       ptx::prefetch_tensor_map(maps.x);
-      if (g.scales.data) ptx::prefetch_tensor_map(maps.scales);
-      if (g.zeros.data) ptx::prefetch_tensor_map(maps.zeros);
       barriers.inbox.init(1);
     }
 #pragma unroll 1
@@ -295,7 +235,10 @@ __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resi
     __syncwarp();
     if (plan.split > 1) cta.wait_for_inboxes();
   } else {
-    prefetch_weights<Config>(g, plan, region_of<kTile>(blockIdx.x, g, plan).channel, cta.range);
+#pragma unroll 1
+    for (int p = 0; p < Config::kPanels; ++p) {
+      prefetch_weights<Config>(all.parts[first.panel(p).part], plan, first.panel(p).channel, cta.range);
+    }
     if constexpr (kShares.borrowed) ptx::grow_registers<kShares.consumer>();
     cta.consume(Seat<kTile>(warp));
   }
@@ -304,15 +247,15 @@ __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resi
 }  // namespace
 
 template <Format kFormat>
-void launch_wgmma(const Gemm& g, const Plan& plan, Queue queue) {
-  const TensorMaps maps = make_tensor_maps(g, plan);
-  with_config<Loop::kWgmma, kFormat>(g.activation, plan.tile, [&]<class Config>(Config) {
+void launch_wgmma(const Gemms& all, const Plan& plan, Queue queue) {
+  const TensorMaps maps = make_tensor_maps(all, plan);
+  with_config<Loop::kWgmma, kFormat>(all.parts[0].activation, plan.tile, [&]<class Config>(Config) {
     const Shape shape{dim3(plan.clusters, plan.split), kRegisters<Config>.threads, plan.shared_bytes,
                       plan.split, plan.pair};
-    launch<wgmma_gemm<Config>, kWgmmaSharedBytes>(shape, queue, maps, g, plan);
+    launch<wgmma_gemm<Config>, kWgmmaSharedBytes>(shape, queue, maps, all, plan);
   });
 }
 
-template void launch_wgmma<Format::QOPS_FORMAT>(const Gemm&, const Plan&, Queue);
+template void launch_wgmma<Format::QOPS_FORMAT>(const Gemms&, const Plan&, Queue);
 
 }  // namespace qops

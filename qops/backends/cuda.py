@@ -1,12 +1,11 @@
-"""Loads the compiled library of `qops_cuda/`, which registers itself as the CUDA kernel of `qops::linear`."""
+"""Loads the compiled library of `qops_cuda/`, which registers itself as the ops' CUDA kernels."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import functools
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import resources
 
 import torch
@@ -53,15 +52,9 @@ def force(backend: str | None) -> None:
         )
 
 
-class _Tile(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_int)
-        for name in ("tokens", "strips", "warps_n", "warps_k", "step", "batch", "resident")
-    )
-
-
-class _Tuning(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_int) for name in ("tile", "split", "stages", "prefetch", "pair"))
+def _ints(*values: int) -> ctypes.Array:
+    """A C struct whose members are all ints."""
+    return (ctypes.c_int * len(values))(*values)
 
 
 @functools.cache
@@ -75,20 +68,17 @@ def tile_names(loop: str | None = None) -> tuple[str, ...]:
             name for name in LOOPS if torch.cuda.is_available() and not obstacle(name, torch.device("cuda"))
         )
         return next(map(tile_names, runs), ())
-    lib.qops_tile.restype = ctypes.POINTER(_Tile)
-    found = itertools.takewhile(
-        bool, (lib.qops_tile(LOOPS.index(loop), ctypes.c_size_t(i)) for i in itertools.count())
-    )
-    return tuple(
-        f"{t.tokens}x{16 * t.strips * t.warps_n}x{t.step * t.warps_k}" for t in (p.contents for p in found)
-    )
+    names, sizes = [], _ints(0, 0, 0)
+    while lib.qops_describe_tile(LOOPS.index(loop), len(names), sizes):
+        names.append("x".join(map(str, sizes)))
+    return tuple(names)
 
 
 @contextlib.contextmanager
 def tuning(
     tile: str | int = -1, split: int = -1, stages: int = -1, prefetch: int = -1, pair: int = -1
 ) -> Iterator[None]:
-    """Overrides the cost model in this thread, for sweeps and tests. -1 leaves a choice to it.
+    """Overrides the cost model in this thread, as `Tuning` in qops_cuda/plan.h says.
 
     A tile is one of `tile_names()`, or its position in the list of the loop that runs.
     """
@@ -96,8 +86,19 @@ def tuning(
     if isinstance(lib, str):
         raise RuntimeError(lib)
     index = tile_names().index(tile) if isinstance(tile, str) else tile
-    lib.qops_set_tuning(ctypes.byref(_Tuning(index, split, stages, prefetch, pair)))
+    lib.qops_set_tuning(_ints(index, split, stages, prefetch, pair))
     try:
         yield
     finally:
-        lib.qops_set_tuning(ctypes.byref(_Tuning(-1, -1, -1, -1, -1)))
+        lib.qops_set_tuning(_ints(-1, -1, -1, -1, -1))
+
+
+def describe_plan(loop: str, m: int, n: int, k: int, clusters: Sequence[int]) -> str:
+    """The cost model's choice for 4-bit weights. `clusters` is how many of each size from 1 to 8 fit the GPU."""
+    lib = library()
+    if isinstance(lib, str):
+        raise RuntimeError(lib)
+    choice = _ints(-1, -1, -1, -1, -1)
+    lib.qops_plan(LOOPS.index(loop), m, n, k, _ints(0, *clusters), choice)
+    tile, split, stages, _, pair = choice
+    return f"{tile_names(loop)[tile]}, split {split}, {stages} stages" + (", paired" if pair == 2 else "")

@@ -8,12 +8,19 @@ import torch
 import qops
 from qops import dispatch
 from qops.backends import cuda
-from qops.layout import pack
+from qops.layout import pack, pack_tokens
 from qops.ops import linear
-from tests.weights import KINDS, assert_linear, poison_allocator, random_plain
+from tests.weights import (
+    A8_KINDS,
+    KINDS,
+    assert_linear,
+    assert_linear_a8,
+    poison_allocator,
+    random_plain,
+    random_tokens,
+)
 
 pytestmark = pytest.mark.gpu
-HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 @pytest.fixture(params=cuda.LOOPS)
@@ -30,28 +37,56 @@ def operands(kind, m, n, k, dtype=torch.bfloat16):
     return x, plain, pack(plain, dtype), bias
 
 
-@pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_compiled_kernel_at_every_split(loop, kind, dtype):
-    n, k = 330, 4096 + 64
-    x, plain, w, bias = operands(kind, 300, n, k, dtype)
+def every_plan(loop, splits, n):
+    """Forces each tile in turn, with each split that the loop has for it. Yields a number of tokens to try."""
     for tile, name in enumerate(cuda.tile_names(loop)):
         tokens = int(name.split("x")[0])
-        for split, m in ((1, tokens + 3), (2, tokens), (3, 1), (8, tokens + 9)):
-            poison_allocator(2 * m * n, "cuda")
-            with cuda.tuning(tile, split):
-                y = linear(x[:m], w, bias)
-            assert_linear(y, x[:m], plain, bias)
+        for split, m in zip(splits, (tokens + 3, tokens, 1, tokens + 9), strict=False):
+            with cuda.tuning(tile, split, pair=1):
+                yield m
+        if loop == "wgmma" and tokens >= 64 and n % 8 == 0:
+            with cuda.tuning(tile, pair=2):
+                yield tokens + 5
+
+
+# Results leave by another way unless n is a multiple of 8.
+@pytest.mark.parametrize(
+    ("dtype", "n"), [(torch.float16, 328), (torch.bfloat16, 328), (torch.bfloat16, 331)], ids=str
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_compiled_kernel_at_every_split(loop, kind, dtype, n):
+    x, plain, w, bias = operands(kind, 300, n, 4096 + 64, dtype)
+    for m in every_plan(loop, (1, 2, 3, 8), n):
+        poison_allocator(2 * m * n, "cuda")
+        assert_linear(linear(x[:m], w, bias), x[:m], plain, bias)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "n"), [(torch.float16, 328), (torch.bfloat16, 328), (torch.float32, 331)], ids=str
+)
+@pytest.mark.parametrize("kind", A8_KINDS)
+def test_every_kernel_for_8_bit_activations(loop, kind, dtype, n):
+    plain = random_plain(kind, n, 8192 + 64, dtype, "cuda")
+    w, bias = pack(plain, dtype), torch.randn(n, dtype=dtype, device="cuda")
+    q, token_scales = random_tokens(plain, 300)
+    x, weight = pack_tokens(q), (w.extent, w.codes, w.scales, w.channel_scales, w.weight_type)
+    for m in every_plan(loop, (1, 2, 3, 8) if loop == "wgmma" else (1,), n):
+        poison_allocator(m * n * dtype.itemsize, "cuda")
+        y = torch.ops.qops.linear_a8(x[:m], token_scales[:m], *weight, bias)
+        assert_linear_a8(y, q[:m], token_scales[:m], plain, dtype, bias)
 
 
 @pytest.mark.parametrize("stages", [2, 3])
-def test_more_tiles_than_run_at_once(loop, stages):
-    x, plain, w, bias = operands("int4_g128", 2100, 4160, 1344)
-    for tile in range(len(cuda.tile_names(loop))):
-        poison_allocator(2 * 2100 * 4160, "cuda")
-        with cuda.tuning(tile, split=1, stages=stages):
-            y = linear(x, w, bias)
-        assert_linear(y, x, plain, bias)
+@pytest.mark.parametrize("k", [64, 1344])
+def test_more_tiles_than_run_at_once(loop, k, stages):
+    m, n = 2100, 4160
+    x, plain, w, bias = operands("int4_g128", m, n, k)
+    for tile, name in enumerate(cuda.tile_names(loop)):
+        for pair in (1, 2) if loop == "wgmma" and int(name.split("x")[0]) >= 64 else (1,):
+            poison_allocator(2 * m * n, "cuda")
+            with cuda.tuning(tile, split=1, stages=stages, pair=pair):
+                y = linear(x, w, bias)
+            assert_linear(y, x, plain, bias)
 
 
 @pytest.mark.parametrize("kind", ["int4_g128", "int4_act_order"])

@@ -1,0 +1,63 @@
+"""Holds the CUDA cost model's choice against every other tile, split and pairing, on this GPU.
+
+Run it as `python -m qops.bench.tiles [SHAPES] [TOKENS]`, with lists as `qops bench` takes them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import statistics
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+import typer
+
+from qops.backends import cuda
+from qops.bench import timing
+from qops.bench.shapes import shapes_named
+from qops.quantize.configs import marlin_int4
+from qops.tensor import MarlinQTensor
+
+# None of these was among the shapes that the model was fitted to. The last three are tensor-parallel shards.
+UNSEEN_SHAPES = "5120x10240,25600x5120,3584x8192,14336x3584,3072x16384,8192x3072,4096x768,1792x4096,8192x1280"
+_SPLITS_AND_PAIRS = ((1, 2), *((split, 1) for split in range(1, 9)))
+_FINALISTS = 2
+
+
+def chosen_and_best_us(calls: Sequence[timing.Call], m: int) -> tuple[float, float]:
+    device, rough = torch.device("cuda"), {}
+    for tile in cuda.tile_names():
+        if min(m, 256) / 8 <= int(tile.split("x")[0]) <= max(2 * m, 16):
+            for split, pair in _SPLITS_AND_PAIRS:
+                with contextlib.suppress(ValueError), cuda.tuning(tile, split, pair=pair):  # it may not fit
+                    calls[0]()
+                    rough[tile, split, pair] = timing.glance(calls)
+    times = [timing.measure(calls, device)[0]]
+    for tile, split, pair in sorted(rough, key=rough.__getitem__)[:_FINALISTS]:
+        with cuda.tuning(tile, split, pair=pair):
+            times.append(timing.measure(calls, device)[0])
+    return times[0], min(times)
+
+
+def main(shapes: str = typer.Argument(UNSEEN_SHAPES), tokens: str = typer.Argument("3,24,100,700")) -> None:
+    losses = []
+    for shape in (shape for name in shapes.split(",") for shape in shapes_named(name)):
+        dense = torch.randn(shape.n, shape.k, dtype=torch.bfloat16, device="cuda")
+        w = MarlinQTensor.from_float(dense, marlin_int4(search=False))
+        weights = [copy.deepcopy(w) for _ in range(timing.copies_needed(w.nbytes, w.device))]
+        for m in map(int, tokens.split(",")):
+            x = torch.randn(m, shape.k, dtype=w.dtype, device=w.device)
+            chosen, best = chosen_and_best_us([functools.partial(F.linear, x, each) for each in weights], m)
+            losses.append(chosen / best - 1)
+            print(f"{shape} at M = {m}: {chosen:.1f} us, against {best:.1f} at best ({losses[-1]:+.1%})")
+    close = sum(loss <= 0.05 for loss in losses)
+    print(
+        f"Mean loss {statistics.mean(losses):.1%}, worst {max(losses):.1%}; {close} of {len(losses)} within 5%."
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,77 @@
+"""The cost model's choices. They need the CUDA library, but no GPU."""
+
+import pytest
+from expecttest import assert_expected_inline
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qops.backends import cuda
+
+H100 = (132, 66, 39, 30, 22, 17, 15, 15)
+A100 = (108, 0, 0, 0, 0, 0, 0, 0)
+
+pytestmark = pytest.mark.skipif(isinstance(cuda.library(), str), reason=str(cuda.library()))
+
+
+def choices(loop, gpu):
+    shapes = ((4096, 4096), (4096, 28672), (14336, 4096), (576, 1536))
+    return "\n".join(
+        f"{k}x{n}, m={m}: {cuda.describe_plan(loop, m, n, k, gpu)}"
+        for k, n in shapes
+        for m in (1, 24, 100, 4096)
+    )
+
+
+def test_choices_on_hopper():
+    assert_expected_inline(
+        choices("wgmma", H100),
+        """\
+4096x4096, m=1: 8x64x512, split 2, 4 stages
+4096x4096, m=24: 32x64x256, split 2, 4 stages
+4096x4096, m=100: 64x128x128, split 2, 4 stages
+4096x4096, m=4096: 256x128x64, split 1, 4 stages, paired
+4096x28672, m=1: 8x256x128, split 1, 7 stages
+4096x28672, m=24: 32x256x128, split 1, 4 stages
+4096x28672, m=100: 128x256x128, split 1, 4 stages, paired
+4096x28672, m=4096: 256x128x64, split 1, 4 stages, paired
+14336x4096, m=1: 8x64x512, split 2, 4 stages
+14336x4096, m=24: 32x64x256, split 2, 4 stages
+14336x4096, m=100: 128x192x128, split 5, 4 stages
+14336x4096, m=4096: 256x128x64, split 1, 4 stages, paired
+576x1536, m=1: 16x64x256, split 3, 5 stages
+576x1536, m=24: 32x64x256, split 3, 4 stages
+576x1536, m=100: 32x64x256, split 1, 4 stages
+576x1536, m=4096: 128x192x128, split 1, 3 stages, paired""",
+    )
+
+
+def test_choices_without_clusters():
+    assert_expected_inline(
+        choices("mma", A100),
+        """\
+4096x4096, m=1: 8x32x512, split 1, 5 stages
+4096x4096, m=24: 32x128x128, split 6, 5 stages
+4096x4096, m=100: 64x128x128, split 3, 3 stages
+4096x4096, m=4096: 128x128x128, split 1, 2 stages
+4096x28672, m=1: 16x128x256, split 2, 3 stages
+4096x28672, m=24: 32x128x128, split 1, 5 stages
+4096x28672, m=100: 64x64x128, split 1, 4 stages
+4096x28672, m=4096: 128x128x128, split 1, 2 stages
+14336x4096, m=1: 16x128x256, split 6, 3 stages
+14336x4096, m=24: 32x128x128, split 6, 5 stages
+14336x4096, m=100: 128x128x128, split 6, 2 stages
+14336x4096, m=4096: 128x128x128, split 1, 2 stages
+576x1536, m=1: 8x32x512, split 1, 5 stages
+576x1536, m=24: 8x32x512, split 1, 5 stages
+576x1536, m=100: 64x64x128, split 1, 4 stages
+576x1536, m=4096: 128x128x128, split 1, 2 stages""",
+    )
+
+
+@pytest.mark.parametrize(
+    ("loop", "gpu"), [("wgmma", H100), ("wgmma", (16, 8, 5, 4, 3, 2, 2, 0)), ("mma", A100)]
+)
+@given(m=st.integers(1, 2**24), n=st.integers(1, 2**18), blocks=st.integers(1, 2**12))
+def test_every_shape_has_a_plan_that_gives_each_split_some_inputs(loop, gpu, m, n, blocks):
+    tile, split = cuda.describe_plan(loop, m, n, 64 * blocks, gpu).split(", ")[:2]
+    assert (int(split.removeprefix("split ")) - 1) * int(tile.split("x")[2]) < 64 * blocks
