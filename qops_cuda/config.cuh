@@ -63,10 +63,8 @@ void with_config(Element activation, int tile, F f) {
   constexpr auto kIndices = std::make_integer_sequence<int, tiles_of(kLoop).size()>{};
   if constexpr (info(kFormat).x_bytes == 1) {
     for_type.template operator()<kFormat == Format::kGroupFp8 ? Element::kE4m3 : Element::kInt8>(kIndices);
-#ifndef QOPS_BF16_ONLY
   } else if (activation == Element::kHalf) {
     for_type.template operator()<Element::kHalf>(kIndices);
-#endif
   } else {
     for_type.template operator()<Element::kBFloat16>(kIndices);
   }

@@ -68,7 +68,8 @@ def tile_names(loop: str | None = None) -> tuple[str, ...]:
             name for name in LOOPS if torch.cuda.is_available() and not obstacle(name, torch.device("cuda"))
         )
         return next(map(tile_names, runs), ())
-    names, sizes = [], _ints(0, 0, 0)
+    names: list[str] = []
+    sizes = _ints(0, 0, 0)
     while lib.qops_describe_tile(LOOPS.index(loop), len(names), sizes):
         names.append("x".join(map(str, sizes)))
     return tuple(names)

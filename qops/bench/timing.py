@@ -35,6 +35,13 @@ def measure(calls: Sequence[Call], device: torch.device) -> tuple[float, Tensor]
     return wall_clock(calls[0], device) if device.type == "cpu" else _on_gpu(calls)
 
 
+def glance(calls: Sequence[Call]) -> float:
+    """A rough `measure` on the GPU, in a twentieth of the time, for weeding out candidates."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        return _replay_us(_capture(calls)[0], 1) / len(calls)
+
+
 def host_us(call: Call) -> float:
     """How long the host takes to issue one eager GPU call, without waiting for it."""
     samples = []
