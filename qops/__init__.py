@@ -7,7 +7,7 @@ from qops import ops as ops  # registers torch.ops.qops
 from qops import ops_many as ops_many
 from qops.api import quantize_
 from qops.checkpoints import from_pretrained
-from qops.dispatch import backend
+from qops.dispatch import backend, batch_invariant
 from qops.quantize.configs import (
     marlin_fp8,
     marlin_int4,
@@ -23,6 +23,7 @@ __all__ = [
     "MarlinQTensor",
     "QuantizedTokens",
     "backend",
+    "batch_invariant",
     "from_pretrained",
     "marlin_fp8",
     "marlin_int4",

@@ -13,7 +13,7 @@ from types import ModuleType
 
 import torch
 
-from qops.backends import cuda
+from qops.backends import cuda, invariance
 
 BACKENDS = (*cuda.LOOPS, "triton", "cpu", "reference")  # best first
 _forced: str | None = None
@@ -37,6 +37,22 @@ def backend(name: str) -> Iterator[None]:
     finally:
         _forced = previous
         cuda.force(None if previous == "cuda" else previous)
+
+
+@contextlib.contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Makes the bits of a row's result independent of the other rows, of their number and of its place.
+
+    It holds for the GEMM and LoRA ops in the whole process, and costs speed at small batches. Compiled code
+    follows it; a captured CUDA graph keeps the mode in which it was captured.
+    """
+    previous, invariance.required = invariance.required, True
+    cuda.set_batch_invariant(True)
+    try:
+        yield
+    finally:
+        invariance.required = previous
+        cuda.set_batch_invariant(previous)
 
 
 def obstacle(name: str, device: torch.device) -> str | None:

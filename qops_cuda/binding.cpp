@@ -163,6 +163,8 @@ int qops_loop_runs(int loop, int device) {
 
 void qops_force_loop(int loop) { qops::forced_loop = loop; }
 
+void qops_set_batch_invariant(int on) { qops::batch_invariant = on; }
+
 void qops_set_tuning(const qops::Tuning* tuning) { qops::tuning = *tuning; }
 
 // Returns 0 past the end of the loop's list.

@@ -26,7 +26,8 @@ void launch_loop(Loop loop, const Gemms& all, const Plan& plan, Queue queue,
 
 Workload workload_of(Loop loop, const Gemms& all, int device) {
   const Gemm& g = all.parts[0];
-  Workload work{loop, g.format, g.m, {}, g.k, all.gate.is_on(), true, device_at(device)->gpu};
+  Workload work{loop,           g.format, g.m, {}, g.k, all.gate.is_on(), true, device_at(device)->gpu,
+                batch_invariant};
   for (int part = 0; part < all.count; ++part) {
     work.n[part] = all.parts[part].n;
     work.plain_output &= all.parts[part].has_plain_output();

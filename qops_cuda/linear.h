@@ -14,6 +14,9 @@ namespace qops {
 inline std::atomic<int> forced_loop = -1;
 inline thread_local Tuning tuning;
 
+// Whether a row's bits must not depend on the rest of its batch.
+inline std::atomic<bool> batch_invariant = false;
+
 // `device` must be PyTorch's current one.
 bool loop_runs(Loop loop, int device);
 std::optional<Loop> choose_loop(int device);

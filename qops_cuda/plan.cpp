@@ -70,6 +70,9 @@ std::optional<Plan> fit_wgmma(const Workload& work, Tile tile, Plan plan, int st
 std::optional<Plan> lay_out(const Workload& work, Plan plan, const Tuning& tuning) {
   const Tile tile = tile_for(work.loop, work.format, plan.tile);
   if (plan.split > ceil_div(work.k, tile.inputs())) return {};
+  // Tiles agree to the bit if one warp sums all of k, from first to last, with its loop's own instruction.
+  const bool uses_own_mma = work.loop == Loop::kMma || tile.batch > 0;
+  if (work.batch_invariant && (plan.split > 1 || tile.warps_k > 1 || !uses_own_mma)) return {};
   if (work.gated && (tile.panels() != 2 || !work.plain_output)) return {};
   if (work.m * channels(work) / (tile.tokens * tile.channels()) > kMaxTiles) return {};
   plan = divide(work, tile, plan, tuning);

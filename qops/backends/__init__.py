@@ -2,5 +2,5 @@
 
 Each has `quantize_tokens(x, dtype)` and `linear_a8(x, token_scales, w, bias)` too, for 8-bit activations.
 The `lora_*` modules serve the ops of `qops.lora_ops` instead, one output at a time.
-They know nothing of each other; `qops.dispatch` chooses among them.
+They know nothing of each other; `qops.dispatch` chooses among them, and sets `invariance` for all.
 """

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qops.backends import invariance
 from qops.layout import BLOCK_K, PackedWeight, pack_tokens, unpack_tokens
 from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, round_tokens, saturate_, scale_values, sums_exactly
 
@@ -22,8 +23,11 @@ def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor
     inputs = x.float() if w.order is None else F.pad(x.float(), (0, 1))[:, w.order]
     y = inputs.new_zeros(len(x), w.extent.shape[0])
     # Each block is a pass over y, so more tokens want fewer blocks.
-    for columns, block in _blocks(w, min_columns=min(len(x), 512)):
-        y.addmm_(inputs[:, columns], block)
+    for columns, block in _blocks(w, min_columns=min(invariance.tile_rows(len(x)), 512)):
+        if invariance.required:
+            y += invariance.matmul(inputs[:, columns], block)
+        else:
+            y.addmm_(inputs[:, columns], block)
     if token_scales is not None:
         y *= token_scales[:, None]
     if bias is not None:
@@ -43,10 +47,10 @@ def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | N
     inner = w._replace(scales=torch.ones_like(w.scales) if per_channel else w.scales, channel_scales=None)
 
     sums = inputs.new_zeros(len(x), n, dtype=torch.int32 if exact else torch.float32)
-    for columns, block in _blocks(inner, min_columns=min(len(x), 512)):
+    for columns, block in _blocks(inner, min_columns=min(invariance.tile_rows(len(x)), 512)):
         parts = inputs[:, columns].split(_EXACT_COLUMNS, dim=1)
         for part, weights in zip(parts, block.split(_EXACT_COLUMNS), strict=True):
-            sums += (part @ weights).to(sums.dtype)
+            sums += invariance.matmul(part, weights).to(sums.dtype)
     y = sums.float().mul_(token_scales[:, None])
     if per_channel:
         y *= w.scales[0, :n]

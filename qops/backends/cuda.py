@@ -52,6 +52,12 @@ def force(backend: str | None) -> None:
         )
 
 
+def set_batch_invariant(on: bool) -> None:
+    lib = library()
+    if not isinstance(lib, str):
+        lib.qops_set_batch_invariant(on)
+
+
 def _ints(*values: int) -> ctypes.Array:
     """A C struct whose members are all ints."""
     return (ctypes.c_int * len(values))(*values)
@@ -95,7 +101,7 @@ def tuning(
 
 
 def describe_plan(loop: str, m: int, n: int, k: int, clusters: Sequence[int]) -> str:
-    """The cost model's choice for 4-bit weights. `clusters` is how many of each size from 1 to 8 fit the GPU."""
+    """The cost model's choice for 4-bit weights. `clusters` counts those of 1 to 8 CTAs that fit."""
     lib = library()
     if isinstance(lib, str):
         raise RuntimeError(lib)

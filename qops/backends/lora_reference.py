@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from qops.backends.invariance import matmul
 from qops.routing import Routing
 
 
@@ -24,7 +25,7 @@ def _rank(ranks: Tensor | None, slot: int, limit: int) -> int:
 def shrink(v: Tensor, x: Tensor, a: Tensor, routing: Routing, ranks: Tensor | None) -> None:
     for slot, rows in _adapters(a, routing, len(x)):
         rank = _rank(ranks, slot, a.shape[1])
-        v[rows, :rank] = (v[rows, :rank] + x[rows].float() @ a[slot, :rank].float().T).to(v.dtype)
+        v[rows, :rank] = (v[rows, :rank] + matmul(x[rows].float(), a[slot, :rank].float().T)).to(v.dtype)
 
 
 def expand(
@@ -32,7 +33,7 @@ def expand(
 ) -> None:
     for slot, rows in _adapters(b, routing, len(v)):
         if rank := _rank(ranks, slot, b.shape[2]):
-            update = v[rows, :rank].float() @ b[slot, :, :rank].float().T
+            update = matmul(v[rows, :rank].float(), b[slot, :, :rank].float().T)
             y[rows] = (y[rows] + (update if scales is None else update * scales[slot])).to(y.dtype)
 
 
@@ -52,7 +53,7 @@ def segmented_matmul(
     y: Tensor, x: Tensor, weights: list[Tensor], biases: list[Tensor | None], starts: Tensor, ends: Tensor
 ) -> None:
     for rows, w, bias in zip(_rows(starts, ends), weights, biases, strict=True):
-        y[rows] = x[rows].float() @ w.float().T + (0 if bias is None else bias)
+        y[rows] = matmul(x[rows].float(), w.float().T) + (0 if bias is None else bias)
 
 
 def segmented_matmul_at(
@@ -65,4 +66,4 @@ def segmented_matmul_at(
     for rows, address in zip(_rows(starts, ends), addresses.tolist(), strict=True):
         if address and len(x[rows]):
             w = torch.frombuffer((ctypes.c_char * size).from_address(address + layer * size), dtype=x.dtype)
-            y[rows] += x[rows].float() @ (w.view(k, n) if transposed else w.view(n, k).T).float()
+            y[rows] += matmul(x[rows].float(), (w.view(k, n) if transposed else w.view(n, k).T).float())

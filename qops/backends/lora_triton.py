@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qops.backends import invariance
 from qops.routing import Routing
 
 # While there are fewer programs than this, several share the adapters of a tile.
@@ -221,7 +222,7 @@ def _launch(
     # Triton's interpreter cannot multiply bf16.
     in_float32 = x.dtype == torch.float32 or (x.is_cpu and x.dtype == torch.bfloat16)
     overlap = x.is_cuda and torch.version.hip is None and torch.cuda.get_device_capability(x.device) >= (9, 0)
-    tile = _tile(m, n, k, in_float32)
+    tile = _tile(invariance.tile_rows(m), n, k, in_float32)
     programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n)
     turns = max(min(_TARGET_PROGRAMS // programs, len(w), entries, tile.m), 1)
     with torch.cuda.device_of(x):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from qops.backends.invariance import matmul
 from qops.layout import PackedWeight, pack_tokens, unpack, unpack_tokens
 from qops.scheme import round_tokens
 
@@ -14,7 +15,7 @@ def dequantize(w: PackedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor | None) -> Tensor:
-    y = x.float() @ dequantize(w, torch.float32).t()
+    y = matmul(x.float(), dequantize(w, torch.float32).t())
     if token_scales is not None:
         y *= token_scales[:, None]
     if bias is not None:
@@ -35,7 +36,7 @@ def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | N
     inner = replace(plain, channel_scales=ones).dequantize()
     # Float64 holds every int32, so integer sums are exact.
     y = (
-        (unpack_tokens(x, w.columns).double() @ inner.double().t()).float()
+        matmul(unpack_tokens(x, w.columns).double(), inner.double().t()).float()
         * token_scales[:, None]
         * row_scales
     )

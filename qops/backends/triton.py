@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qops.backends import invariance
 from qops.layout import BLOCK_K, TILE_N, PackedWeight, pack_tokens, token_width, unpack_tokens
 from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, round_tokens, sums_exactly
 
@@ -131,9 +132,11 @@ def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor
     (m, k), n, kind = x.shape, w.extent.shape[0], WEIGHT_TYPES[w.weight_type]
 
     # 128 tokens of float32 would not fit in the 99 KB of shared memory that some GPUs have.
-    block_m = 16 if m <= 32 else 64 if m <= 256 or x.dtype == torch.float32 else 128
+    rows = invariance.tile_rows(m)
+    block_m = 16 if rows <= 32 else 64 if rows <= 256 or x.dtype == torch.float32 else 128
     programs, blocks = triton.cdiv(m, block_m) * triton.cdiv(n, TILE_N), triton.cdiv(k, BLOCK_K)
-    splits = max(min(_TARGET_PROGRAMS // programs, blocks // _MIN_BLOCKS_PER_SPLIT), 1)
+    most_splits = 1 if invariance.required else _TARGET_PROGRAMS // programs
+    splits = max(min(most_splits, blocks // _MIN_BLOCKS_PER_SPLIT), 1)
     steps = triton.cdiv(blocks, splits)
     group_size = blocks * BLOCK_K if w.group_size == PER_CHANNEL else w.group_size
 

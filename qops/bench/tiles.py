@@ -53,10 +53,8 @@ def main(shapes: str = typer.Argument(UNSEEN_SHAPES), tokens: str = typer.Argume
             chosen, best = chosen_and_best_us([functools.partial(F.linear, x, each) for each in weights], m)
             losses.append(chosen / best - 1)
             print(f"{shape} at M = {m}: {chosen:.1f} us, against {best:.1f} at best ({losses[-1]:+.1%})")
-    close = sum(loss <= 0.05 for loss in losses)
-    print(
-        f"Mean loss {statistics.mean(losses):.1%}, worst {max(losses):.1%}; {close} of {len(losses)} within 5%."
-    )
+    mean, close = statistics.mean(losses), sum(loss <= 0.05 for loss in losses)
+    print(f"Mean loss {mean:.1%}, worst {max(losses):.1%}; {close} of {len(losses)} within 5%.")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,9 @@ using Sizes = std::span<const int64_t>;
 // Long jobs need Hopper's shared memory. Elsewhere, Triton's larger tiles read the factors less often.
 constexpr int kMaxPortableRows = 1024;
 
+// The length of a job and the size of a team decide the order in which k is summed.
+constexpr Tuning kInvariantPlan{.rows = kShortJob, .cluster = 4};
+
 thread_local Tuning forced_plan;
 
 class Call {
@@ -47,13 +50,14 @@ class Call {
 
     const DeviceGuard guard(device_);
     const std::optional<Loop> loop = choose_loop(device_);
-    if (!loop || (*loop != Loop::kWgmma && p.m > kMaxPortableRows)) return false;
+    if (!loop || (*loop != Loop::kWgmma && p.m > kMaxPortableRows && !batch_invariant)) return false;
     int sms, major;
     check(cudaSetDevice(device_));  // a new thread has no context yet
     check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device_));
     check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device_));
-    launch_fused(p, make_plan(p, sms, *loop == Loop::kWgmma, forced_plan), major == 9,
-                 current_queue(device_));
+    const Plan plan =
+        make_plan(p, sms, *loop == Loop::kWgmma, batch_invariant ? kInvariantPlan : forced_plan);
+    launch_fused(p, plan, major == 9, current_queue(device_));
     return true;
   }
 

@@ -1,0 +1,82 @@
+"""A small call for each kernel, and for each way in which its CTAs work together.
+
+Run as a module, it makes them all once, for compute-sanitizer to watch.
+"""
+
+import torch
+
+import qops
+from qops import dispatch, ops_a8
+from qops.backends import cuda
+from qops.layout import pack
+from qops.ops import linear
+from tests.adapters import Adapters
+from tests.backends.test_lora import forced_plan
+from tests.test_ops_many import Call, linear_many
+from tests.weights import A8_KINDS, random_plain
+
+BF16 = torch.bfloat16
+
+
+def gemm(loop, kind, m, n, k, **plan):
+    w = pack(random_plain(kind, n, k, BF16, "cuda"), BF16)
+    x, bias = (torch.randn(shape, dtype=BF16, device="cuda") for shape in ((m, k), n))
+
+    def call():
+        with qops.backend(loop), cuda.tuning(**plan):
+            if kind in A8_KINDS:
+                dtype = torch.float8_e4m3fn if "fp8" in kind else torch.int8
+                return ops_a8.linear_quantized(*torch.ops.qops.quantize_tokens(x, dtype), w, bias)
+            return linear(x, w, bias)
+
+    return call
+
+
+def gate(m):
+    arguments = Call("int4_g128", (328, 328), BF16, True, "cuda").draw(m)
+    return lambda: linear_many(*arguments, "silu")[0]
+
+
+def lora(loop, m, rows, cluster):
+    adapters = Adapters.random([16, 5, 80], 520, (264,), BF16, "cuda")
+    (x, (old,)), slots = adapters.batch(m), torch.randint(-1, 3, (m,), device="cuda")
+
+    def call():
+        y = old.clone()
+        with qops.backend(loop), forced_plan(rows, cluster, 2):
+            adapters.apply([y], x, slots)
+        return y
+
+    return call
+
+
+def families():
+    """Calls by name. Each has its own operands, and returns a new tensor."""
+    calls = {
+        "mma, one pass": gemm("mma", "int8_g32", 70, 200, 640, split=1),
+        "mma, two passes": gemm("mma", "int4_g128", 3, 203, 2048, split=3),
+        "mma, gathered input": gemm("mma", "int4_act_order", 9, 200, 576),
+        "mma, int8": gemm("mma", "qqq_g128", 20, 200, 1000),
+        "lora, one CTA": lora("mma", 40, 16, 1),
+    }
+    if dispatch.obstacle("wgmma", torch.device("cuda")):
+        return calls
+    return calls | {
+        "wgmma, warps split k": gemm("wgmma", "int4_g128", 1, 200, 4096, tile=0, split=1),
+        "wgmma, a cluster splits k": gemm("wgmma", "nvfp4", 30, 203, 4096, tile="32x128x128", split=4),
+        "wgmma, inbox in the ring": gemm("wgmma", "int4_g64", 100, 264, 2048, tile="128x256x128", split=2),
+        "wgmma, persistent": gemm("wgmma", "int4_g128", 1200, 2048, 256, tile="128x128x128", split=1, pair=1),
+        "wgmma, paired": gemm("wgmma", "fp8_channel", 130, 520, 1024, tile="128x128x128", pair=2),
+        "wgmma, gate": gate(20),
+        "wgmma, int8": gemm("wgmma", "qqq_g128", 70, 200, 2048),
+        "wgmma, fp8": gemm("wgmma", "a8_fp8_g128", 130, 200, 1024, tile="128x128x128"),
+        "lora, a cluster": lora("wgmma", 40, 16, 4),
+        "lora, long jobs": lora("wgmma", 300, 64, 2),
+    }
+
+
+if __name__ == "__main__":
+    for name, call in families().items():
+        print(name, flush=True)
+        call()
+        torch.cuda.synchronize()
