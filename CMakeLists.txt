@@ -1,9 +1,37 @@
-# Builds qops/libqops_cuda.so where there is an nvcc. Without it, the package is pure Python.
+# Builds qops/libqops_cpu.so where there is a C++ compiler, and qops/libqops_cuda.so where there is an nvcc.
+# With neither, the package is pure Python.
 cmake_minimum_required(VERSION 3.25)
 project(qops LANGUAGES NONE)
 
+set(QOPS_CPU AUTO CACHE STRING "Build the CPU library: ON, OFF, or AUTO (if GCC or Clang is found)")
 set(QOPS_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO (if nvcc is found)")
 option(QOPS_STRICT "Fail on warnings, register spills and serialized wgmma" OFF)
+
+include(CheckLanguage)
+include(CheckSourceCompiles)
+if(QOPS_CPU AND UNIX)
+  check_language(CXX)
+  if(CMAKE_CXX_COMPILER)
+    enable_language(CXX)
+    block()
+      set(CMAKE_REQUIRED_FLAGS -std=c++20)
+      check_source_compiles(CXX [[
+        #include <bit>
+        using Vector __attribute__((vector_size(16))) = int;
+        int main() { return []<class T>(T v) { return (v < 1 ? v : v + 1)[std::bit_width(0u)]; }(Vector{}); }
+      ]] QOPS_CXX_SUFFICES)
+    endblock()
+  endif()
+endif()
+if(NOT QOPS_CPU)
+  message(STATUS "qops: building without the CPU library")
+elseif(QOPS_CXX_SUFFICES)
+  add_subdirectory(qops/backends/cpu_kernel)
+elseif(QOPS_CPU STREQUAL AUTO)
+  message(WARNING "qops: building without the CPU library, which needs GCC or Clang with C++20")
+else()
+  message(FATAL_ERROR "qops: QOPS_CPU is ON, but there is no GCC or Clang with C++20")
+endif()
 
 find_program(QOPS_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
 if(NOT QOPS_CUDA OR (QOPS_CUDA STREQUAL AUTO AND NOT QOPS_NVCC))

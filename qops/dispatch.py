@@ -13,7 +13,7 @@ from types import ModuleType
 
 import torch
 
-from qops.backends import cuda, invariance
+from qops.backends import cpu_kernel, cuda, invariance
 
 BACKENDS = (*cuda.LOOPS, "triton", "cpu", "reference")  # best first
 _forced: str | None = None
@@ -31,12 +31,12 @@ def backend(name: str) -> Iterator[None]:
     if name != "cuda" and name not in BACKENDS:
         raise ValueError(f"unknown back end {name!r}: expected one of cuda, {', '.join(BACKENDS)}")
     previous, _forced = _forced, name
-    cuda.force(None if name == "cuda" else name)
+    _tell_libraries()
     try:
         yield
     finally:
         _forced = previous
-        cuda.force(None if previous == "cuda" else previous)
+        _tell_libraries()
 
 
 @contextlib.contextmanager
@@ -47,12 +47,18 @@ def batch_invariant() -> Iterator[None]:
     follows it; a captured CUDA graph keeps the mode in which it was captured.
     """
     previous, invariance.required = invariance.required, True
-    cuda.set_batch_invariant(True)
+    _tell_libraries()
     try:
         yield
     finally:
         invariance.required = previous
-        cuda.set_batch_invariant(previous)
+        _tell_libraries()
+
+
+def _tell_libraries() -> None:
+    cuda.force(None if _forced == "cuda" else _forced)
+    cuda.set_batch_invariant(invariance.required)
+    cpu_kernel.configure(enabled=_forced in (None, "cpu"))
 
 
 def obstacle(name: str, device: torch.device) -> str | None:

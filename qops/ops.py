@@ -1,7 +1,7 @@
 """`torch.ops.qops`: schemas, fakes and autograd.
 
-A weight is the eight arguments of `PackedWeight`. Where the CUDA library is loaded, it is the CUDA kernel of
-`linear`, so that an eager call runs no Python below this file; it hands back what it cannot serve.
+A weight is the eight arguments of `PackedWeight`. Where the CUDA and CPU libraries are loaded, they are the
+kernels of `linear`, so an eager call runs no Python below this file. They hand back what they cannot serve.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qops import dispatch, inductor
-from qops.backends import cpu, cuda
+from qops.backends import cpu, cpu_kernel, cuda
 from qops.layout import PackedWeight
 from qops.scheme import FLOAT_DTYPES, expect
 
@@ -28,7 +28,7 @@ _library = torch.library.Library("qops", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _library.define(f"linear{_LINEAR}", tags=_TAGS)
 _library.define(f"dequantize({_WEIGHT}) -> Tensor", tags=_TAGS)
-# What the CUDA library calls to hand a call back.
+# What a library calls to hand a call back.
 _private = torch.library.Library("_qops", "DEF")
 _private.define(f"linear_in_python{_LINEAR}")
 
@@ -136,3 +136,4 @@ torch.library.register_autograd(
     "qops::linear", _linear_backward, setup_context=_save_for_backward, lib=_library
 )
 cuda.library()
+cpu_kernel.configure()

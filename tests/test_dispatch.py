@@ -26,6 +26,9 @@ class Library:
     def qops_force_loop(self, loop):
         pass
 
+    def qops_set_batch_invariant(self, on):
+        pass
+
 
 @pytest.fixture
 def pretend(monkeypatch):

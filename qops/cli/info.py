@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 
 from qops import dispatch
-from qops.backends import cuda
+from qops.backends import cpu_kernel, cuda
 from qops.cli.options import device_name, devices
 
 
@@ -26,9 +26,20 @@ def info() -> None:
         chosen, _ = dispatch.choose(device)
         print(f"\n{device} ({_hardware(device)}) will run the {chosen} back end")
         for name in dispatch.BACKENDS:
-            obstacle = dispatch.obstacle(name, device)
-            verdict = "chosen: the fastest that can run" if name == chosen else "can run if forced"
-            print(f"  {name:<12}{verdict if obstacle is None else f'cannot run: {obstacle}'}")
+            print(f"  {name:<12}{_verdict(name == chosen, dispatch.obstacle(name, device))}")
+
+    print(f"\nThe cpu back end will take its {cpu_kernel.chosen()} path")
+    for path in cpu_kernel.PATHS:
+        otherwise = "can run, more slowly"
+        if path == cpu_kernel.PYTORCH:
+            otherwise = f"serves more than {cpu_kernel.MAX_ROWS} tokens at once, and 8-bit activations"
+        print(f"  {path:<12}{_verdict(path == cpu_kernel.chosen(), cpu_kernel.obstacle(path), otherwise)}")
+
+
+def _verdict(chosen: bool, obstacle: str | None, otherwise: str = "can run if forced") -> str:
+    if obstacle:
+        return f"cannot run: {obstacle}"
+    return "chosen: the fastest that can run" if chosen else otherwise
 
 
 def version(package: str) -> str:

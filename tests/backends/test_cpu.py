@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qops import ops
-from qops.backends import cpu
+from qops.backends import cpu, cpu_kernel
 from qops.layout import pack
 from tests.weights import KINDS, assert_linear, random_plain
 
@@ -20,7 +20,7 @@ from tests.weights import KINDS, assert_linear, random_plain
 def test_linear_against_float64(kind, m, n, k, block, dtype):
     plain = random_plain(kind, n, k, dtype)
     x, bias, token_scales = torch.randn(m, k).to(dtype), torch.randn(n).to(dtype), torch.rand(m)
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, cpu_kernel.forced("pytorch"):
         patch.setattr(cpu, "_CPU_BLOCK", block)
         y = ops.linear(x, pack(plain, dtype), bias, token_scales)
     assert_linear(y, x, plain, bias, token_scales)

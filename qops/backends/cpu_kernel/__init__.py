@@ -1,0 +1,77 @@
+"""Loads the library that is compiled from this folder. It registers itself as the CPU kernel of `linear`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from importlib import resources
+
+from qops.backends import invariance
+
+LIBRARY_NAME = "libqops_cpu.so"
+PYTORCH = "pytorch"  # qops/backends/cpu.py, to which the library hands a call back
+PATHS = ("avx512", "avx2", "portable", PYTORCH)  # best first
+MAX_ROWS = 256  # with more, PyTorch's matrix product makes up for its slow decoding
+
+_NEEDS = {"avx512": "AVX-512", "avx2": "AVX2 and FMA"}
+_forced: str | None = None
+_enabled = True
+
+
+@functools.cache
+def library() -> ctypes.CDLL | str:
+    """The loaded library, or the reason why there is none."""
+    file = resources.files("qops") / LIBRARY_NAME
+    if not file.is_file():
+        return "qops was installed without its CPU library; install it again with GCC or Clang on the PATH"
+    try:
+        return ctypes.CDLL(str(file))
+    except OSError as error:
+        return f"the CPU library did not load: {error}"
+
+
+def obstacle(path: str) -> str | None:
+    """Why one of `PATHS` cannot run here, or None if it can."""
+    if path == PYTORCH:
+        return None
+    lib = library()
+    if isinstance(lib, str):
+        return lib
+    return None if lib.qops_cpu_runs(path.encode()) else f"it needs a processor with {_NEEDS[path]}"
+
+
+def chosen() -> str:
+    """The path that the cpu back end takes."""
+    return _forced or next(path for path in PATHS if obstacle(path) is None)
+
+
+def configure(enabled: bool | None = None) -> None:
+    """Loads the library and tells it what to run. Unless `enabled`, it hands every call back."""
+    global _enabled
+    _enabled = _enabled if enabled is None else enabled
+    lib = library()
+    if not isinstance(lib, str):
+        path = chosen() if _enabled else PYTORCH
+        # PyTorch sums in another order, so a row would change with the size of its batch.
+        max_rows = sys.maxsize if invariance.required else MAX_ROWS
+        lib.qops_cpu_use(path.encode(), ctypes.c_int64(max_rows))
+
+
+@contextlib.contextmanager
+def forced(path: str) -> Iterator[None]:
+    """Makes the cpu back end take one of `PATHS` in the whole process, for tests and benchmarks."""
+    global _forced
+    if path not in PATHS:
+        raise ValueError(f"unknown CPU path {path!r}: expected one of {', '.join(PATHS)}")
+    if reason := obstacle(path):
+        raise RuntimeError(f"the {path} path cannot run: {reason}")
+    previous, _forced = _forced, path
+    configure()
+    try:
+        yield
+    finally:
+        _forced = previous
+        configure()
