@@ -25,6 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qops.limits import check_features
 from qops.scheme import (
     FLOAT_DTYPES,
     MIN_GROUP_SIZE,
@@ -85,6 +86,9 @@ class PackedWeight(NamedTuple):
                 f"expected extent [N, K, 0] and scales [G, N], "
                 f"got {list(self.extent.shape)} and {list(self.scales.shape)}"
             )
+        check_features("the weight", self.extent.shape[0], self.columns)
+        if self.extent.shape[1] > self.columns:
+            raise ValueError(f"order has {self.columns} columns, too few for {self.extent.shape[1]} inputs")
         tiles = -(-self.extent.shape[0] // TILE_N)
         chunks = -(-self.columns // BLOCK_K) * kind.bits // 4
         groups = Scheme(self.weight_type, self.group_size).groups(self.columns) if self.columns else None
@@ -144,6 +148,7 @@ def pack_table(table: Tensor | None) -> Tensor | None:
 def pack(plain: PlainWeight, dtype: torch.dtype) -> PackedWeight:
     """Packs a weight whose logical dtype is `dtype`. The result shares no memory with `plain`."""
     n, k = plain.codes.shape
+    check_features("the weight", n, k)
     plain, order = _sort_into_groups(plain)
     codes = plain.codes if order is None else F.pad(plain.codes, (0, 1))[:, order]
     scales = pack_table(plain.scales)
@@ -216,6 +221,8 @@ def _sort_into_groups(plain: PlainWeight) -> tuple[PlainWeight, Tensor | None]:
     plain = replace(plain, **plain.group_columns(torch.repeat_interleave(runs)))
     if plain.scales.shape[1] <= 1 or torch.equal(columns, inputs):
         return plain, None
-    order = torch.full((int(runs.sum()) * size,), -1, dtype=torch.int32, device=groups.device)
+    width = plain.scales.shape[1] * size
+    check_features("with its groups padded, the weight", len(plain.codes), width)
+    order = torch.full((width,), -1, dtype=torch.int32, device=groups.device)
     order[columns] = inputs.int()
     return plain, order

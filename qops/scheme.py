@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from qops.limits import MAX_EXACT_INPUTS, MAX_FEATURES
+
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 PER_CHANNEL = -1
 MIN_GROUP_SIZE = 32
 ACTIVATION_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-# A product of two int8 values is at most 2**14, and an int32 holds this many of them.
-MAX_EXACT_INPUTS = 2**17 - 1
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -63,6 +63,8 @@ class Scheme:
                 raise ValueError(f"{self.weight_type} needs groups of {fixed}, got {size}")
         elif size != PER_CHANNEL and (size < MIN_GROUP_SIZE or size & (size - 1)):
             raise ValueError(f"group size must be -1 or a power of two from {MIN_GROUP_SIZE} up, got {size}")
+        elif size > MAX_FEATURES:
+            raise ValueError(f"group size is {size:,}, and the limit is {MAX_FEATURES:,}")
         if self.activations is not None:
             check_activations(self.weight_type, self.activations)
 

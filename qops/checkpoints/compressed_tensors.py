@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from qops.checkpoints.dialect import LayerFormat, check_bits, check_group_size
 from qops.formats.compressed_tensors import ALL_CHANNELS, Encoding, read_compressed, write_compressed
+from qops.limits import MAX_FEATURES
 from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, PlainWeight
 
 TENSORS = (
@@ -48,7 +49,7 @@ _PER_TOKEN = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": 
 class CompressedTensors:
     def __init__(self, config: Mapping[str, Any]) -> None:
         _refuse_extras(config)
-        self.ignore = list(config.get("ignore") or ())
+        self.ignore = set(config.get("ignore") or ())
         self.targets: dict[str, tuple[Encoding, str]] = {}
         activations = set()
         for group in (config.get("config_groups") or {}).values():
@@ -150,8 +151,8 @@ def _parse_weights(args: Mapping[str, Any]) -> Encoding:
         channels = 1
     elif strategy == "block" and (block := args.get("block_structure")):
         channels, size = map(int, block.split("x") if isinstance(block, str) else block)
-        if min(channels, size) < 1:
-            raise ValueError(f"block_structure must be positive, got {block}")
+        if min(channels, size) < 1 or max(channels, size) > MAX_FEATURES:
+            raise ValueError(f"block_structure must be from 1 to {MAX_FEATURES:,}, got {block}")
     else:
         raise ValueError(f"the strategy {strategy!r} is not supported, or lacks its group or block size")
 
@@ -166,6 +167,7 @@ def _parse_weights(args: Mapping[str, Any]) -> Encoding:
     if (version := args.get(_EXTENSION)) not in (None, _EXTENSION_VERSION):
         raise ValueError(f"{_EXTENSION} is {version}, and this qops reads {_EXTENSION_VERSION}: upgrade qops")
     true_size = (args.get("observer_kwargs") or {}).get(_TRUE_GROUP_SIZE)
+    check_group_size(true_size)
     if true_size is not None and not (0 < size <= true_size and true_size % size == 0):
         raise ValueError(f"{_TRUE_GROUP_SIZE} is {true_size}, which is no multiple of group_size {size}")
     act_order = _word(args, "actorder", "") in ("group", "dynamic", "true") and size != PER_CHANNEL

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from qops.limits import MAX_FEATURES
 from qops.scheme import PlainWeight
 
 
@@ -36,5 +37,5 @@ def check_bits(bits: Any) -> None:
 
 
 def check_group_size(size: Any) -> None:
-    if size is not None and not (isinstance(size, int) and (size > 0 or size == -1)):
-        raise ValueError(f"group_size must be a positive integer or -1, got {size!r}")
+    if size is not None and not (isinstance(size, int) and (0 < size <= MAX_FEATURES or size == -1)):
+        raise ValueError(f"group_size must be -1 or an integer from 1 to {MAX_FEATURES:,}, got {size!r}")

@@ -5,19 +5,19 @@ from __future__ import annotations
 import json
 import math
 import os
-import pickle
 import re
-import zipfile
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import utils
+from transformers.modeling_utils import _add_variant
+
+from qops.formats.pickles import load_tensors
 
 _USUAL_NAMES = (
     utils.SAFE_WEIGHTS_NAME,
@@ -35,6 +35,7 @@ class Source:
     hub_options: dict[str, Any]
 
     def file(self, name: str) -> str | None:
+        check_inside(self.path_or_id, name)
         return utils.cached_file(
             self.path_or_id,
             name,
@@ -53,6 +54,19 @@ class Source:
         if not isinstance(content, dict):
             raise ValueError(f"{path} holds a {type(content).__name__}, expected an object")
         return content
+
+    def check_indexes(self, weights_file: str | None, variant: str | None) -> None:
+        """Refuses an index that transformers might read, unless it lists files within the folder."""
+        if weights_file:
+            check_inside(self.path_or_id, weights_file)
+        usual = [_add_variant(name, variant) for name in _USUAL_NAMES if name.endswith(".json")]
+        for name in [weights_file] if weights_file else usual:
+            if name.endswith(".json") and (index := self.json(name)) is not None:
+                where, shards = f"{self.path_or_id}/{name}", index.get("weight_map")
+                if not (shards and isinstance(shards, dict) and isinstance(index.get("metadata"), dict)):
+                    raise ValueError(f"{where} is no index: it needs the objects metadata and weight_map")
+                for shard in shards.values():
+                    check_inside(where, shard)
 
     def unusual_weights_file(self, base_name: str | None, markers: Collection[str]) -> str | None:
         """The safetensors file or index with tensors named in `markers`, if no file has a usual name."""
@@ -83,6 +97,13 @@ class Source:
         return found[0].name
 
 
+def check_inside(where: str, name: Any) -> None:
+    """Links are followed, since the hub's cache consists of them."""
+    path = PureWindowsPath(name) if isinstance(name, str) else None  # it knows both kinds of slash
+    if path is None or path.anchor or ".." in path.parts:
+        raise ValueError(f"{where}: {name!r} is not a file inside the checkpoint's folder")
+
+
 @dataclass(frozen=True)
 class Entry:
     """What a file's header says of one tensor."""
@@ -109,7 +130,7 @@ class TensorFiles:
                 raise ValueError(f"the shard {path} is missing, though the checkpoint's index lists it")
             try:
                 (self._open_safetensors if path.endswith(".safetensors") else self._open_pickle)(path)
-            except (SafetensorError, RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:
+            except (SafetensorError, OSError) as error:
                 raise ValueError(f"{path} is truncated or corrupt: {error}") from None
 
     def _open_safetensors(self, path: str) -> None:
@@ -125,10 +146,14 @@ class TensorFiles:
             )
 
     def _open_pickle(self, path: str) -> None:
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        tensors = load_tensors(path)
         self._readers[path] = tensors.__getitem__
         for key, t in tensors.items():
             self.entries[key] = Entry(path, tuple(t.shape), 8 * t.element_size(), t.is_floating_point())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries.values())
 
     def read(self, key: str) -> Tensor:
         return self._readers[self.entries[key].path](key)

@@ -19,6 +19,7 @@ from qops.formats.gptq import read_gptq, write_gptq
 from qops.formats.groups import group_count, read_grouping, stored_grouping
 from qops.formats.marlin import read_marlin
 from qops.formats.qqq import check_scales, read_qqq, write_qqq
+from qops.rules import Rules
 from qops.scheme import PER_CHANNEL, PlainWeight
 
 TENSORS = (
@@ -51,6 +52,11 @@ def respell(config: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
+def _name_or_pattern(expression: str) -> str | re.Pattern:
+    exact = re.fullmatch(r"\^?((?:\w|\\\.)+)\$", expression)
+    return exact[1].replace("\\", "") if exact else re.compile(expression)
+
+
 class Gptq:
     """GPTQ v1 and v2, Marlin and QQQ."""
 
@@ -63,13 +69,13 @@ class Gptq:
                 f"the format {self.format!r} is not supported: expected gptq, gptq_v2, marlin or qqq"
             )
         self.defaults = self._checked({"bits": 4, **config})
-        self.rules = [
+        self.rules: Rules[dict[str, Any] | None] = Rules(
             (
-                re.compile(re.sub(r"^[+-]:", "", pattern)),
+                _name_or_pattern(re.sub(r"^[+-]:", "", pattern)),
                 None if pattern.startswith("-:") else self._checked(self.defaults | respell(overrides or {})),
             )
             for pattern, overrides in config.get("dynamic", {}).items()
-        ]
+        )
         self.warned = False
 
     def _checked(self, settings: dict[str, Any]) -> dict[str, Any]:
@@ -80,8 +86,7 @@ class Gptq:
         return settings
 
     def layer(self, names: Sequence[str], module: nn.Module, present: Collection[str]) -> LayerFormat | None:
-        matches = (settings for pattern, settings in self.rules if any(map(pattern.match, names)))
-        if (settings := next(matches, self.defaults)) is None:
+        if (settings := self.rules.get(names, self.defaults)) is None:
             return None
         if self.format == "marlin":
             return LayerFormat(("B", "s"), functools.partial(_read_marlin, settings), True)

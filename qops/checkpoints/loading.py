@@ -7,8 +7,9 @@ import warnings
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoModelForCausalLM, PreTrainedConfig
 
+from qops.checkpoints.claims import read_config
 from qops.checkpoints.compressed_tensors import CompressedTensors
 from qops.checkpoints.dialect import Dialect
 from qops.checkpoints.files import Source
@@ -43,9 +44,7 @@ def load(
     # AutoConfig would swallow these, and the model needs them too.
     kept: dict[str, Any] = {name: kwargs.pop(name) for name in ("dtype", "torch_dtype") if name in kwargs}
     kept |= {name: kwargs[name] for name in ("trust_remote_code", "code_revision") if name in kwargs}
-    model_config, kwargs = AutoConfig.from_pretrained(
-        path_or_id, return_unused_kwargs=True, **source.hub_options, **kwargs
-    )
+    model_config, kwargs = read_config(path_or_id, source.hub_options, return_unused_kwargs=True, **kwargs)
 
     dialect = None
     if found := _take_settings(model_config, source):
@@ -59,6 +58,7 @@ def load(
             )
     if weights_file:
         model_config.transformers_weights = weights_file
+    source.check_indexes(getattr(model_config, "transformers_weights", None), kwargs.get("variant"))
 
     try:
         model = (auto_class or AutoModelForCausalLM).from_pretrained(

@@ -22,6 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from qops.checkpoints import compressed_tensors, gptq
+from qops.checkpoints.claims import check_model
 from qops.checkpoints.dialect import Dialect, LayerFormat
 from qops.checkpoints.files import TensorFiles
 from qops.quantize.layers import Layer, is_conv1d, is_linear
@@ -46,17 +47,15 @@ class StoredLayer:
         try:
             plain = self.format.read({name: files.read(key).to(device) for name, key in keys.items()}, n, k)
             self._check(plain, n, k)
+            scale_dtypes = plain.scales.dtype, like.dtype
+            if self.format.scales_follow_model and scale_dtypes == (torch.half, torch.bfloat16):
+                plain = replace(plain, scales=plain.scales.bfloat16())
+            w = from_plain(plain, like.dtype)
         except (TypeError, ValueError) as error:
             # A message starts with the name of the tensor at fault, where there is one.
             culprit = keys.get(str(error).partition(" ")[0])
             path = files.entries[culprit or self.keys[0]].path
             raise ValueError(f"{path}: {self.name}{'.' if culprit else ': '}{error}") from None
-        if self.format.scales_follow_model and (plain.scales.dtype, like.dtype) == (
-            torch.half,
-            torch.bfloat16,
-        ):
-            plain = replace(plain, scales=plain.scales.bfloat16())
-        w = from_plain(plain, like.dtype)
         return nn.Parameter(w.t() if is_conv1d(module) else w, requires_grad=False)
 
     def _check(self, plain: PlainWeight, n: int, k: int) -> None:
@@ -143,6 +142,7 @@ def plan_layers(
             if targets[0] in to_quantize and not converted and targets[0] not in model.all_tied_weights_keys:
                 plan[targets[0]] = FloatLayer((key,), to_quantize[targets[0]])
     _check_complete(model, files, keys.targets.keys() - filled)
+    check_model(_where(files), model, {name: keys.targets[name] for name in filled}, files.nbytes)
     if dialect is not None and not plan:
         raise ValueError(
             f"{_where(files)} has no quantized layer, though its config says that it is quantized"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 import warnings
 from dataclasses import dataclass
@@ -21,8 +22,9 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from qops.checkpoints import make_savable
+from qops.checkpoints.claims import check_config
 from qops.checkpoints.dialect import Dialect
-from qops.checkpoints.files import TensorFiles
+from qops.checkpoints.files import TensorFiles, check_inside
 from qops.checkpoints.plan import FloatLayer, KeyMap, StoredLayer, plan_layers
 from qops.quantize.configs import Config
 from qops.quantize.layers import Configs, Filter, choose_layers
@@ -75,6 +77,11 @@ class QopsQuantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
+    def update_tp_plan(self, config: Any) -> Any:
+        """The one hook that is given the config before a model is built from it."""
+        check_config(config.name_or_path, config.to_dict())
+        return config
+
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         """transformers calls this again once it has turned "auto" into a map."""
         self.device_map = device_map
@@ -83,6 +90,10 @@ class QopsQuantizer(HfQuantizer):
         if not kwargs["checkpoint_files"]:
             raise ValueError("qops loads from files: call quantize_ on a model made from a state_dict")
         self.model, self.paths = model, kwargs["checkpoint_files"]
+        # Under transformers' own `from_pretrained`, this is the first that qops sees of an index.
+        if os.path.isdir(folder := model.config.name_or_path):
+            for path in self.paths:
+                check_inside(folder, os.path.relpath(path, folder))
 
     def update_weight_conversions(self, weight_conversions: list, model: Any = None) -> list:
         self.load = _Load(self, vars(self).pop("model"), TensorFiles(self.paths), weight_conversions)

@@ -41,14 +41,15 @@ def generate(
     device: options.DeviceOption = None,
 ) -> None:
     """Quantize a language model and stream its answer, then show its size and speed."""
-    from transformers import AutoConfig, AutoTokenizer  # an extra
+    from transformers import AutoTokenizer  # an extra
 
+    from qops.checkpoints.claims import read_config
     from qops.generate import encode, room_for_answer, stream
 
     target = options.use_device(device)
     config = options.config_named(scheme or "int4", group_size)
     configs = config if head is None else {"lm_head": options.config_named(head, None), "*": config}
-    architecture = AutoConfig.from_pretrained(model)
+    architecture = read_config(model)
     tokenizer = AutoTokenizer.from_pretrained(model)
     inputs = encode(tokenizer, prompt, chat)
     max_new_tokens = room_for_answer(architecture, inputs, max_new_tokens)

@@ -16,6 +16,7 @@ from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, WEIGHT_TYPES, PlainWeight, Sc
 ALL_CHANNELS = -1
 _SCALE_DTYPES = {"nvfp4": (torch.float8_e4m3fn,), "mxfp4": (torch.uint8,)}
 _FINEST_GROUP = 8  # below this, repeated scales would outweigh the codes
+_MOST_PADDING = 256  # columns for each input: every input alone in a group of the largest usual size
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ def read_compressed(tensors: Mapping[str, Tensor], encoding: Encoding, n: int, k
     if name in _SCALE_DTYPES:
         scheme, scales = Scheme(name, size), scales.view(torch.uint8)
     elif ragged:
+        if groups * size > _MOST_PADDING * k:
+            raise ValueError(f"weight_scale has {groups} groups of {size}, far too many for {k} inputs")
         scheme = Scheme(name, size)
     else:
         scheme, g_idx = read_grouping(name, k, scales, size, g_idx)
@@ -126,7 +129,7 @@ def _per_channel(
 
 def _without_repeats(name: str, table: Tensor, step: int) -> Tensor:
     distinct = table[:, ::step]
-    if not torch.equal(table, distinct.repeat_interleave(step, dim=1)[:, : table.shape[1]]):
+    if not torch.equal(table, distinct[:, torch.arange(table.shape[1], device=table.device) // step]):
         raise ValueError(f"{name} does not repeat each value {step} times, as the config says")
     return distinct
 

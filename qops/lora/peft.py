@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import json
 import math
-import pickle
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from qops.formats.pickles import load_tensors
+from qops.limits import MAX_RANK
+from qops.rules import Rules
 
 _CONFIG, _SAFETENSORS, _PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _PREFIX = "base_model.model."
@@ -70,7 +74,8 @@ def read_adapter(path_or_id: str, subfolder: str = "", revision: str | None = No
             layers[name][role] = t
     if not layers:
         raise ValueError(f"{folder} holds no LoRA factors")
-    updates = {name: _update(name, tensors, config) for name, tensors in layers.items()}
+    ranks, alphas = _by_layer(config, "rank_pattern", "r"), _by_layer(config, "alpha_pattern", "lora_alpha")
+    updates = {name: _update(name, tensors, config, ranks, alphas) for name, tensors in layers.items()}
     return Adapter(updates, base, bool(config.get("fan_in_fan_out")))
 
 
@@ -113,15 +118,14 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
     if path is None:
         raise ValueError(f"{folder} has neither {_SAFETENSORS} nor {_PICKLE}")
     try:
-        tensors = load_file(path) if path.name == _SAFETENSORS else torch.load(path, "cpu", weights_only=True)
-    except (SafetensorError, RuntimeError, pickle.UnpicklingError, EOFError, OSError) as error:
-        raise ValueError(f"{path} is truncated, or holds more than tensors: {error}") from None
-    if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
-        raise ValueError(f"{path} does not hold a dict of tensors")
-    return tensors
+        return load_file(path) if path.name == _SAFETENSORS else load_tensors(path)
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"{path} is truncated or corrupt: {error}") from None
 
 
-def _update(name: str, tensors: dict[str, Tensor], config: dict[str, Any]) -> Update:
+def _update(
+    name: str, tensors: dict[str, Tensor], config: dict[str, Any], ranks: Callable, alphas: Callable
+) -> Update:
     a, b, magnitude = map(tensors.get, ("a", "b", "magnitude"))
     if a is None or b is None:
         raise ValueError(f"{name} has no {'lora_A' if a is None else 'lora_B'}")
@@ -133,20 +137,29 @@ def _update(name: str, tensors: dict[str, Tensor], config: dict[str, Any]) -> Up
         raise ValueError(f"use_dora is {dora}, but {name} has {'no' if dora else 'a'} lora_magnitude_vector")
     if magnitude is not None and magnitude.shape != b.shape[:1]:
         raise ValueError(f"{name} has magnitudes of shape {list(magnitude.shape)}, expected [{len(b)}]")
-    rank = len(a)
-    return Update(
-        a, b, _alpha(name, config) / (math.sqrt(rank) if config.get("use_rslora") else rank), magnitude
-    )
-
-
-def _alpha(name: str, config: dict[str, Any]) -> float:
-    """The first key of `alpha_pattern` that matches the name, or a tail of it after a dot, decides."""
-    patterns = config.get("alpha_pattern") or {}
-    try:
-        matches = [alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", name)]
-    except (AttributeError, re.error):
-        raise ValueError(f"alpha_pattern is {patterns!r}, expected regular expressions as keys") from None
-    alpha = matches[0] if matches else config.get("lora_alpha")
-    if not isinstance(alpha, int | float) or not math.isfinite(alpha):
+    rank, claimed, alpha = len(a), ranks(name), alphas(name)
+    if claimed not in (None, rank):
+        raise ValueError(f"its config gives {name} the rank {claimed!r}, but the factors have rank {rank}")
+    if rank > MAX_RANK:
+        raise ValueError(f"its rank for {name} is {rank}, and no pool's max_rank can pass {MAX_RANK}")
+    if not isinstance(alpha, int | float) or not abs(alpha) <= torch.finfo(torch.float32).max:
         raise ValueError(f"lora_alpha is {alpha!r} for {name}, expected a number")
-    return alpha
+    return Update(a, b, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), magnitude)
+
+
+def _by_layer(config: dict[str, Any], option: str, default: str) -> Callable[[str], Any]:
+    """The first key of `config[option]` that matches a name, or a tail of it after a dot, decides."""
+    patterns = config.get(option) or {}
+    try:
+        rules = Rules(
+            (key if re.fullmatch(r"[\w.]+", key) else re.compile(rf"(.*\.)?({key})$"), value)
+            for key, value in patterns.items()
+        )
+    except (AttributeError, re.error):
+        raise ValueError(f"{option} is {patterns!r}, expected regular expressions as keys") from None
+
+    def value(name: str) -> Any:
+        tails = (name[i + 1 :] for i, letter in enumerate(name) if letter == ".")
+        return rules.get([name], config.get(default), tails)
+
+    return value

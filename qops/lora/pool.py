@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from qops.limits import MAX_RANK, MAX_SLOTS
 from qops.lora import attach
 from qops.lora.layers import Group, Layer, Tenant
 from qops.lora.override import overrides
@@ -20,7 +21,6 @@ from qops.lora.routes import NO_SLOT, Routes
 from qops.quantize.layers import is_conv1d
 from qops.tensor import MarlinQTensor
 
-MAX_RANK = 256
 _pools: weakref.WeakSet[AdapterPool] = weakref.WeakSet()
 
 
@@ -48,8 +48,8 @@ class AdapterPool:
         for name, value in {"slots": slots, "max_rank": max_rank}.items():
             if not isinstance(value, int):
                 raise TypeError(f"{name} must be an integer, got {value!r}")
-        if slots < 1:
-            raise ValueError(f"slots must be 1 or more, got {slots}")
+        if not 1 <= slots <= MAX_SLOTS:
+            raise ValueError(f"slots must be 1 or more, and at most {MAX_SLOTS}, got {slots}")
         if not 1 <= max_rank <= MAX_RANK:
             raise ValueError(f"max_rank must be from 1 to {MAX_RANK}, got {max_rank}")
         self._model: nn.Module = getattr(model, "_orig_mod", model)  # within torch.compile's wrapper

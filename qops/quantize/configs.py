@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qops.limits import check_features
 from qops.quantize import rounding
 from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, PlainWeight, Scheme, check_exact_sum
 
@@ -42,6 +43,7 @@ def _check_weight(w: Tensor, name: str) -> None:
         raise TypeError(f"{name} has dtype {w.dtype}, expected float16, bfloat16 or float32")
     if w.ndim != 2 or w.numel() == 0:
         raise ValueError(f"{name} has shape {list(w.shape)}, expected a matrix that is not empty")
+    check_features(name, *w.shape)
     if w.is_meta:
         return
     peak = _peak(w.detach()).item()

@@ -8,7 +8,8 @@ import torch
 import qops
 from qops import ops_a8
 from qops.layout import pack, pack_tokens, token_width, unpack_tokens
-from qops.scheme import FLOAT_DTYPES, MAX_EXACT_INPUTS, PlainWeight, Scheme
+from qops.limits import MAX_EXACT_INPUTS
+from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme
 from tests.backends.test_backends import ON_GPU, backend  # noqa: F401
 from tests.weights import (
     A8_KINDS,

@@ -60,7 +60,7 @@ def tensors(changes):
     return spoil
 
 
-def factors(layer, n, k, rank=2, value=1.0):
+def factors(layer, n, k, rank=4, value=1.0):
     return tensors(
         {
             f"{layer}.lora_A.weight": torch.ones(rank, k),
@@ -76,7 +76,11 @@ def pickled_object(folder):
 
 FAULTS = {
     "for another model: its out has 161 inputs": factors(OUT, 50, 161),
-    "rank for out is 9": factors(OUT, 50, 160, rank=9),
+    "rank for out is 9": lambda folder: (
+        factors(OUT, 50, 160, 9)(folder),
+        config(rank_pattern={"out": 9})(folder),
+    ),
+    "gives out the rank 4, but the factors have rank 2": factors(OUT, 50, 160, rank=2),
     "not all finite": factors(OUT, 50, 160, value=math.nan),
     "o_proj, which this model does not have": factors("base_model.model.o_proj", 8, 8),
     "q_proj has no lora_B": tensors({f"{Q}.lora_B.weight": None}),
