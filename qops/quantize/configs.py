@@ -23,17 +23,22 @@ _CPU_BLOCK, _GPU_BLOCK = 1 << 18, 1 << 24
 class Config(abc.ABC):
     """How to quantize a weight. `marlin_int4()` and its siblings make one."""
 
-    def quantize(self, w: Tensor) -> PlainWeight:
-        """Quantizes an [N, K] weight on its own device."""
+    @property
+    def smooths_for(self) -> str | None:
+        """The type of the activations whose outliers calibration is to smooth, if any."""
+        return None
+
+    def quantize(self, w: Tensor, importance: Tensor | None = None) -> PlainWeight:
+        """Quantizes an [N, K] weight on its own device. `importance`, [K], weights the search's errors."""
         self.check(w, "the weight")
-        return self._quantize(w.detach())
+        return self._quantize(w.detach(), importance)
 
     def check(self, w: Tensor, name: str) -> None:
         """Refuses a weight that this config cannot take. Quantizing can then fail only for lack of memory."""
         _check_weight(w, name)
 
     @abc.abstractmethod
-    def _quantize(self, w: Tensor) -> PlainWeight: ...
+    def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight: ...
 
 
 def _check_weight(w: Tensor, name: str) -> None:
@@ -62,7 +67,7 @@ def _scale_dtype(w: Tensor) -> torch.dtype:
 
 
 def _in_blocks(
-    w: Tensor, scheme: Scheme, round_groups: Callable[[Tensor], tuple[Tensor, ...]], row_multiple: int = 1
+    w: Tensor, importance: Tensor | None, scheme: Scheme, round_groups: Callable[[Tensor, Tensor | None], tuple[Tensor, ...]], row_multiple: int = 1
 ) -> list[Tensor]:
     """Applies `round_groups` to a few rows at a time. Gives its codes as [N, K] and its tables as [N, G]."""
     (n, k), groups = w.shape, scheme.groups(w.shape[1])
@@ -70,11 +75,12 @@ def _in_blocks(
     # A block's temporaries take some 20 bytes a weight. At an eighth, that is about the size of `w`.
     size = _CPU_BLOCK if w.is_cpu else max(_CPU_BLOCK, min(_GPU_BLOCK, n * k // 8))
     rows = n if w.is_meta else size // width
+    emphasis = None if importance is None else F.pad(importance.sqrt(), (0, width - k)).view(groups, -1)
     blocks = []
     for block in w.split(max(rows // row_multiple, 1) * row_multiple):
         # Zeros fill a short last group. Every scheme holds 0 exactly, so they sway no choice.
         padded = F.pad(block.float(), (0, width - k)).contiguous()
-        codes, *tables = round_groups(padded.view(len(block), groups, -1))
+        codes, *tables = round_groups(padded.view(len(block), groups, -1), emphasis)
         blocks.append([codes.flatten(1)[:, :k], *(table.flatten(1) for table in tables)])
     return [torch.cat(pieces) for pieces in zip(*blocks, strict=True)]
 
@@ -95,16 +101,22 @@ class IntegerConfig(Config):
     symmetric: bool
     search: bool
     activations: str | None = None
+    smooth: bool = False
 
     def __post_init__(self) -> None:
         _check_group_size(self.group_size)
 
-    def _quantize(self, w: Tensor) -> PlainWeight:
+    @property
+    def smooths_for(self) -> str | None:
+        return self.activations if self.smooth else None
+
+    def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
         scheme = Scheme(f"int{self.bits}", _group_size_for(w.shape[1], self.group_size), self.activations)
         codes, scales, zeros = _in_blocks(
             w,
+            importance,
             scheme,
-            lambda g: rounding.to_integers(g, self.bits, self.symmetric, self.search, _scale_dtype(w)),
+            lambda g, e: rounding.to_integers(g, e, self.bits, self.symmetric, self.search, _scale_dtype(w)),
         )
         return PlainWeight(scheme, codes, scales, None if self.symmetric else zeros)
 
@@ -113,9 +125,14 @@ class IntegerConfig(Config):
 class QqqConfig(Config):
     group_size: int | None
     search: bool
+    smooth: bool
 
     def __post_init__(self) -> None:
         _check_group_size(self.group_size)
+
+    @property
+    def smooths_for(self) -> str | None:
+        return "int8" if self.smooth else None
 
     def check(self, w: Tensor, name: str) -> None:
         super().check(w, name)
@@ -124,13 +141,13 @@ class QqqConfig(Config):
         except ValueError as error:
             raise ValueError(f"{name} is too wide for qqq_w4a8: {error}") from None
 
-    def _quantize(self, w: Tensor) -> PlainWeight:
+    def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
         scheme = Scheme("qqq", _group_size_for(w.shape[1], self.group_size), "int8")
         if scheme.groups(w.shape[1]) == 1:  # QQQ has no second level of scales then
-            plain = IntegerConfig(4, PER_CHANNEL, True, self.search, "int8")._quantize(w)
+            plain = IntegerConfig(4, PER_CHANNEL, True, self.search, "int8")._quantize(w, importance)
             return replace(plain, scales=plain.scales.float())
         codes, scales, channel_scales = _in_blocks(
-            w, scheme, lambda g: rounding.to_qqq(g, self.search, _scale_dtype(w))
+            w, importance, scheme, lambda g, e: rounding.to_qqq(g, e, self.search, _scale_dtype(w))
         )
         return PlainWeight(scheme, codes, scales, channel_scales=channel_scales[:, 0])
 
@@ -147,11 +164,11 @@ class Fp8Config(Config):
         if self.per and self.group_size != PER_CHANNEL:
             raise ValueError(f"give per={self.per!r} or group_size={self.group_size}, not both")
 
-    def _quantize(self, w: Tensor) -> PlainWeight:
+    def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
         size = FP8_BLOCK if self.per == "block" else _group_size_for(w.shape[1], self.group_size)
         scheme, tensor_peak = Scheme("fp8", size), _peak(w)
 
-        def round_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
+        def round_groups(groups: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
             peak = groups.abs().amax(-1, keepdim=True)
             if self.per == "tensor":
                 peak = tensor_peak.expand_as(peak)
@@ -159,19 +176,19 @@ class Fp8Config(Config):
                 peak = torch.cat([rows.amax(0).expand_as(rows) for rows in peak.split(FP8_BLOCK)])
             return rounding.to_fp8(groups, peak, _scale_dtype(w))
 
-        return PlainWeight(scheme, *_in_blocks(w, scheme, round_groups, FP8_BLOCK if self.per else 1))
+        return PlainWeight(scheme, *_in_blocks(w, None, scheme, round_groups, FP8_BLOCK if self.per else 1))
 
 
 @dataclass(frozen=True)
 class Nvfp4Config(Config):
     search: bool
 
-    def _quantize(self, w: Tensor) -> PlainWeight:
+    def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
         scheme = Scheme("nvfp4", 16)
         # Files hold the global scale, so start from that. The bounds keep every product in float32's range.
         global_scale = rounding.FP8_MAX * rounding.FP4_MAX / _peak(w).clamp(1e-30, 3.4e38)
         scale = 1 / global_scale
-        codes, scales = _in_blocks(w, scheme, lambda g: rounding.to_nvfp4(g, scale, self.search, w.dtype))
+        codes, scales = _in_blocks(w, importance, scheme, lambda g, e: rounding.to_nvfp4(g, e, scale, self.search, w.dtype))
         return PlainWeight(scheme, codes, scales, channel_scales=scale.repeat(len(w)))
 
 
@@ -179,10 +196,10 @@ class Nvfp4Config(Config):
 class Mxfp4Config(Config):
     search: bool
 
-    def _quantize(self, w: Tensor) -> PlainWeight:
+    def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
         scheme = Scheme("mxfp4", 32)
         return PlainWeight(
-            scheme, *_in_blocks(w, scheme, lambda g: rounding.to_mxfp4(g, self.search, w.dtype))
+            scheme, *_in_blocks(w, importance, scheme, lambda g, e: rounding.to_mxfp4(g, e, self.search, w.dtype))
         )
 
 
@@ -215,17 +232,18 @@ def marlin_mxfp4(*, search: bool = True) -> Config:
     return Mxfp4Config(search)
 
 
-def qqq_w4a8(group_size: int | None = 128, *, search: bool = True) -> Config:
+def qqq_w4a8(group_size: int | None = 128, *, search: bool = True, smooth: bool = True) -> Config:
     """QQQ: 4-bit weights that become int8 values, times activations rounded to int8 for each token.
 
-    The options are those of `marlin_int4`. Every product is an exact int32 sum, on every device.
+    Every product is an exact int32 sum, on every device. `smooth` lets calibration move the activations'
+    outliers into the weights, and the other options are those of `marlin_int4`.
     """
-    return QqqConfig(group_size, search)
+    return QqqConfig(group_size, search, smooth)
 
 
-def w4a8_fp8(group_size: int | None = 128, *, search: bool = True) -> Config:
+def w4a8_fp8(group_size: int | None = 128, *, search: bool = True, smooth: bool = True) -> Config:
     """The weights of `marlin_int4(symmetric=True)`, times activations rounded to FP8 (E4M3) for each token.
 
     Only Hopper GPUs round the activations. Anywhere else it warns once, and runs weight-only.
     """
-    return IntegerConfig(4, group_size, True, search, "fp8")
+    return IntegerConfig(4, group_size, True, search, "fp8", smooth)

@@ -27,6 +27,19 @@ class Layer:
     config: Config
     transposed: bool  # the modules hold it as [K, N]
 
+    @property
+    def name(self) -> str:
+        return next(iter(self.modules))
+
+    @property
+    def module(self) -> nn.Module:
+        return self.modules[self.name]
+
+    @property
+    def weight(self) -> Tensor:
+        """As the modules hold it."""
+        return self.module.get_parameter("weight")
+
     def check(self, w: Tensor, name: str) -> None:
         """Refuses a weight, as the modules would hold it, that the config cannot quantize."""
         self.config.check(w.t() if self.transposed else w, name)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from qops.quantize.calibration import calibrate
 from qops.quantize.layers import Configs, Filter, Layer, choose_layers
 from qops.quantize.report import Report
 from qops.scheme import PER_CHANNEL
@@ -16,24 +19,41 @@ from qops.tensor import MarlinQTensor
 _SECONDS_BEFORE_PROGRESS = 2
 
 
-def quantize_model(model: nn.Module, config: Configs, filter_fn: Filter | None = None) -> Report:
+def quantize_model(model: nn.Module, config: Configs, filter_fn: Filter | None = None, calibration: Iterable[Any] | None = None) -> Report:
     """`qops.quantize_`, without what it adds for transformers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
     layers, skipped = choose_layers(model, config, filter_fn)
     # Each float weight is freed as it is replaced, so nothing can be undone: refuse first.
     for layer in layers:
-        name = next(iter(layer.modules))
-        layer.check(_weight(layer), f"the weight of layer {name!r}" if name else "the model's weight")
+        layer.check(layer.weight, f"the weight of layer {layer.name!r}" if layer.name else "the model's weight")
 
     skipped |= {n: "already quantized" for n, w in _weights(model).items() if isinstance(w, MarlinQTensor)}
-    bytes_before, quantized = model_bytes(model), {}
-    for layer in tqdm(layers, "Quantizing", unit="layer", delay=_SECONDS_BEFORE_PROGRESS, leave=False):
-        w = quantize_weight(_weight(layer), layer)
-        for name, module in layer.modules.items():
-            module.weight, quantized[name] = w, _describe(w)
+    bytes_before = model_bytes(model)
+    calibrated: set[str] = set()
+    notes: dict[str, str] = {}
+    with tqdm(
+        desc="Quantizing" if calibration is None else "Calibrating",
+        total=len(layers),
+        unit="layer",
+        delay=_SECONDS_BEFORE_PROGRESS,
+        leave=False,
+    ) as progress:
+        if calibration is not None:
+            calibrated, notes = calibrate(model, layers, calibration, progress.update)
+        else:
+            for layer in layers:
+                w = quantize_weight(layer.weight, layer)
+                for module in layer.modules.values():
+                    module.weight = w
+                progress.update()
+    quantized = {
+        name: _describe(layer.weight) + ", calibrated" * (layer.name in calibrated)
+        for layer in layers
+        for name in layer.modules
+    }
     sizes = {name: _bytes(w) for name, w in _weights(model).items() if name in quantized or name in skipped}
-    return Report(quantized, skipped, sizes, bytes_before, model_bytes(model))
+    return Report(quantized, skipped, sizes, bytes_before, model_bytes(model), notes)
 
 
 # A model that was quantized under inference mode must still be able to load weights and to train adapters.
@@ -52,10 +72,6 @@ def model_bytes(model: nn.Module) -> int:
 
 def _bytes(t: Tensor) -> int:
     return 0 if nn.parameter.is_lazy(t) else t.nbytes
-
-
-def _weight(layer: Layer) -> Tensor:
-    return next(iter(layer.modules.values())).get_parameter("weight")
 
 
 def _weights(model: nn.Module) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
@@ -18,12 +18,15 @@ class Report:
     sizes: dict[str, int]  # the bytes that each of those weights now takes
     bytes_before: int  # of all parameters and buffers, counting tied ones once
     bytes_after: int
+    notes: dict[str, str] = field(default_factory=dict)  # the layers for which the calibration data fell short
 
     def __repr__(self) -> str:
         count, change = len(self.quantized), f"{_size(self.bytes_before)} -> {_size(self.bytes_after)}"
         lines = [f"Quantized {count} layer{'s' * (count != 1)}: {change}", *self._rows(self.quantized)]
         if self.skipped:
             lines += ["Left alone:", *self._rows(self.skipped)]
+        if self.notes:
+            lines += ["Calibration:", *self._rows(self.notes)]
         return "\n".join(lines)
 
     def _rows(self, notes: dict[str, str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Rounds float32 groups, [rows, groups, inputs], to each kind of code.
 
 Codes are always chosen against the scale as it will be stored, so that its rounding costs nothing. Nothing
-here waits for the device.
+here waits for the device. `emphasis`, [groups, inputs], multiplies each input's error in the search.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ def stored_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     return scale.clamp(step, info.max).to(dtype).float()
 
 
-def _best(w: Tensor, nearest: Callable[..., Tensor], scales: Tensor, *tables: Tensor) -> list[Tensor]:
+def _best(w: Tensor, emphasis: Tensor | None, nearest: Callable[..., Tensor], scales: Tensor, *tables: Tensor) -> list[Tensor]:
     """Picks a candidate for each group from `scales` and `tables`, which are [candidates, rows, groups, 1].
 
     `nearest(w / scale, *table)` gives the values that a candidate's codes would stand for. No group ends with
@@ -41,11 +41,13 @@ def _best(w: Tensor, nearest: Callable[..., Tensor], scales: Tensor, *tables: Te
     """
     if len(scales) == 1:
         return [t[0] for t in (scales, *tables)]
-    direction = F.normalize(w / scales[0], dim=-1)
+    direction = F.normalize(w / scales[0] if emphasis is None else w / scales[0] * emphasis, dim=-1)
     error, drift = torch.empty_like(scales), torch.empty_like(scales)
     for i, (scale, *table) in enumerate(zip(scales, *tables, strict=True)):
         steps = w / scale
         miss = nearest(steps, *table).sub_(steps)
+        if emphasis is not None:
+            miss *= emphasis
         torch.linalg.vector_norm(miss, dim=-1, keepdim=True, out=error[i])
         torch.sum(miss.mul_(direction), dim=-1, keepdim=True, out=drift[i])
     error, drift = (t.mul_(scales / scales[0]).square_() for t in (error, drift))
@@ -59,16 +61,15 @@ def _nearest_integer(steps: Tensor, first: Tensor, last: Tensor) -> Tensor:
 
 
 def to_integers(
-    w: Tensor, bits: int, symmetric: bool, search: bool, dtype: torch.dtype
+    w: Tensor, emphasis: Tensor | None, bits: int, symmetric: bool, search: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, scales of `dtype` and zero points. The range always holds 0, since the zero point is a code."""
     top = (1 << bits) - 1
     low, high = w.amin(-1, keepdim=True).clamp_(max=0), w.amax(-1, keepdim=True).clamp_(min=0)
     sign = torch.ones_like(low)
     if symmetric:
-        if (
-            search
-        ):  # There is one more negative code than positive, and a negative scale gives it to the peak.
+        # There is one more negative code than positive, and a negative scale gives it to the peak.
+        if search:
             w = w * sign.masked_fill_(high > -low, -1)
         high = torch.maximum(high, -low)
         low = -high
@@ -79,21 +80,20 @@ def to_integers(
     scales = stored_scale(torch.stack([step * ratio for ratio in ratios]), dtype)
     midpoint = torch.full_like(low, 1 << (bits - 1))
     zero = midpoint if symmetric else (-low / step).nan_to_num_().round_().clamp_(0, top)
-    reach = (
-        torch.finfo(dtype).max / scales
-    ).floor_()  # a code any further from the zero point decodes to Inf
-    scale, first, last = _best(w, _nearest_integer, scales, -reach.minimum(zero), reach.minimum(top - zero))
+    # A code any further from the zero point decodes to Inf.
+    reach = (torch.finfo(dtype).max / scales).floor_()
+    scale, first, last = _best(w, emphasis, _nearest_integer, scales, -reach.minimum(zero), reach.minimum(top - zero))
     codes = _nearest_integer(w / scale, first, last).add_(zero)
     return codes.to(torch.uint8), (scale * sign).to(dtype), zero.to(torch.uint8)
 
 
-def to_qqq(w: Tensor, search: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def to_qqq(w: Tensor, emphasis: Tensor | None, search: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, float16 group scales and float32 channel scales, for a weight that stays finite in `dtype`.
 
     A channel's widest group spans the int8 range, so that no code saturates whatever the sign of its scale.
     """
     widest = 127 / 8
-    steps = to_integers(w, 4, True, search, dtype)[1].float()
+    steps = to_integers(w, emphasis, 4, True, search, dtype)[1].float()
     channel = (steps.abs().amax(1, keepdim=True) / widest).clamp_(_FLOAT32_TINY, torch.finfo(dtype).max / 127)
     group = (steps / channel).clamp_(-widest, widest).half()
     # Rounding to int8 spaces the levels unevenly, so the nearest is found by trying both neighbours.
@@ -119,33 +119,32 @@ def _nearest_fp4(steps: Tensor, reach: Tensor) -> Tensor:
     return torch.minimum((steps / spacing).round_().mul_(spacing), reach)
 
 
-def _to_fp4(w: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _to_fp4(w: Tensor, emphasis: Tensor | None, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """E2M1 codes, and which of the candidate `scales` each group took."""
     # The largest magnitude that stays finite. Rounding to 16 bits forgives float32's own small errors.
     room = torch.finfo(dtype).max / scales * (1 - 2**-20 if dtype == torch.float32 else 1 + 2**-14)
     size = w.abs()
-    scale, reach = _best(
-        size, _nearest_fp4, scales, torch.where(room >= FP4_MAX, FP4_MAX, room.clamp(max=4).floor_())
-    )
+    reaches = torch.where(room >= FP4_MAX, FP4_MAX, room.clamp(max=4).floor_())
+    scale, reach = _best(size, emphasis, _nearest_fp4, scales, reaches)
     value = _nearest_fp4(size / scale, reach)
     codes = torch.minimum(value * 2, value + 2).clamp_(max=7)  # 0, 0.5, 1, 1.5, 2, 3, 4, 6 to 0..7
     return codes.add_(w < 0, alpha=8).to(torch.uint8), scale
 
 
-def to_nvfp4(w: Tensor, tensor_scale: Tensor, search: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def to_nvfp4(w: Tensor, emphasis: Tensor | None, tensor_scale: Tensor, search: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Codes, and the bytes of E4M3 scales that are relative to `tensor_scale`."""
     peak = w.abs().amax(-1, keepdim=True) / tensor_scale
     # E2M1 is coarse at the top, so a group often fits better with its peak well below the largest code.
     peak_codes = (FP4_MAX, 6.5, 5.5, 4.5, 4.0) if search else (FP4_MAX,)
     scales = stored_scale(torch.stack([peak / code for code in peak_codes]), torch.float8_e4m3fn)
-    codes, scale = _to_fp4(w, scales * tensor_scale, dtype)
+    codes, scale = _to_fp4(w, emphasis, scales * tensor_scale, dtype)
     return codes, (scale / tensor_scale).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
-def to_mxfp4(w: Tensor, search: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def to_mxfp4(w: Tensor, emphasis: Tensor | None, search: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Codes, and the bytes of E8M0 scales, which are float32's own exponent fields."""
     # The standard's scale takes the peak into [4, 8), and clips it at 6. The next one up never clips.
     exponent = (w.abs().amax(-1, keepdim=True).view(torch.int32) >> 23) - 2
     exponents = torch.stack([exponent, exponent + 1] if search else [exponent]).clamp_(min=1)
-    codes, scale = _to_fp4(w, (exponents << 23).view(torch.float32), dtype)
+    codes, scale = _to_fp4(w, emphasis, (exponents << 23).view(torch.float32), dtype)
     return codes, (scale.view(torch.int32) >> 23).to(torch.uint8)

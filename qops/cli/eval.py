@@ -1,0 +1,56 @@
+"""`qops eval`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import qops
+from qops import quality
+from qops.cli import options
+from qops.cli.text import FieldOption, WindowOption, read_windows, window_for
+
+
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder, quantized or float.")],
+    text: Annotated[Path, typer.Option(help="A text or .jsonl file that calibration has not seen.")],
+    reference: Annotated[str | None, typer.Option(help="The float model, to compare with.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=2, help="The most tokens to take from the file.", show_default="all")
+    ] = None,
+    window: WindowOption = None,
+    field: FieldOption = "text",
+    dtype: Annotated[
+        options.Dtype | None,
+        typer.Option(help="Of the activations.", show_default="the model's on a GPU, float32 on a CPU"),
+    ] = None,
+    device: options.DeviceOption = None,
+) -> None:
+    """Show a model's perplexity on a text, and its KL divergence from a float model."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # an extra
+
+    from qops.checkpoints.loading import is_quantized
+
+    target = options.use_device(device)
+    activations = "auto" if dtype is None and target.type == "cuda" else options.dtype_on(target, dtype)
+    architecture = AutoConfig.from_pretrained(model)
+    if reference is not None:
+        ours, theirs = (c.get_text_config().vocab_size for c in (architecture, AutoConfig.from_pretrained(reference)))
+        if ours != theirs:
+            raise ValueError(f"{model} has a vocabulary of {ours} tokens, but {reference} has {theirs}")
+    window = window_for(architecture, window)
+    windows = read_windows(text, field, AutoTokenizer.from_pretrained(model), window, tokens)
+
+    def load(name: str) -> Any:
+        loader = qops if is_quantized(name) else AutoModelForCausalLM
+        return loader.from_pretrained(name, dtype=activations, device_map=target)
+
+    result = quality.evaluate(load(model), windows, reference and load(reference))
+    print(f"Text:        {result.predictions:,} tokens predicted, in windows of {window}")
+    print(f"Perplexity:  {result.perplexity:.2f}")
+    if result.reference_perplexity is not None:
+        print(f"Reference:   {result.reference_perplexity:.2f}")
+        print(f"Ratio:       {result.perplexity / result.reference_perplexity:.3f}x")
+        print(f"KL:          {result.kl:.4f} nats a token")

@@ -1,0 +1,127 @@
+"""`qops quantize`."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from torch import Tensor
+
+import qops
+from qops.cli import options, text
+from qops.cli.folders import replacing
+from qops.quantize.layers import Configs
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Format(enum.Enum):
+    compressed_tensors = "compressed-tensors"
+    gptq = "gptq"
+    gptq_v2 = "gptq_v2"
+    qqq = "qqq"
+
+
+# The schemes that a format can hold, by how their names begin.
+_HOLDS = {Format.gptq: "int", Format.gptq_v2: "int", Format.qqq: "qqq"}
+
+
+def quantize(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder, float or already quantized.")],
+    out: Annotated[Path, typer.Argument(help="The folder to write.")],
+    scheme: Annotated[
+        str | None, typer.Option(help=f"For a float model: {options.SCHEME_NAMES}.", show_default="int4")
+    ] = None,
+    group_size: options.GroupSizeOption = None,
+    head: Annotated[
+        str | None, typer.Option(help="A scheme for the head, such as int8.", show_default="float")
+    ] = None,
+    calibration: Annotated[Path | None, typer.Option(help="A text or .jsonl file to calibrate on.")] = None,
+    tokens: Annotated[int, typer.Option(min=2, help="The most tokens to take from that file.")] = 262_144,
+    window: text.WindowOption = None,
+    field: text.FieldOption = "text",
+    format: Annotated[
+        Format | None, typer.Option(show_default="qqq for the qqq schemes, or else compressed-tensors")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint in OUT.")] = False,
+    dtype: Annotated[
+        options.Dtype | None, typer.Option(help="Of what stays in float.", show_default="the model's")
+    ] = None,
+    device: options.DeviceOption = None,
+) -> None:
+    """Quantize a model and save it, or convert a quantized checkpoint to another format."""
+    from safetensors import SafetensorError  # an extra
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    from qops.checkpoints.files import Source
+    from qops.checkpoints.loading import is_quantized
+
+    placing = {"dtype": dtype.value if dtype else "auto", "device_map": options.use_device(device)}
+    converts = is_quantized(model)
+    if converts and (scheme, group_size, head, calibration) != (None,) * 4:
+        raise ValueError(
+            f"{model} is already quantized, so it takes no --scheme, --group-size, --head or --calibration"
+        )
+    configs = None if converts else _configs(scheme or "int4", group_size, head, format)
+    has_tokenizer = any(map(Source(model, {}).file, _TOKENIZER_FILES))
+    tokenizer = AutoTokenizer.from_pretrained(model) if has_tokenizer else None
+    batches = []
+    if calibration is not None:
+        if tokenizer is None:
+            raise ValueError(f"{model} has no tokenizer to read {calibration} with")
+        window = text.window_for(AutoConfig.from_pretrained(model), window)
+        batches = text.read_windows(calibration, field, tokenizer, window, tokens)
+
+    try:
+        with replacing(out, overwrite, [Path(model), *filter(None, [calibration])]) as folder:
+            if configs is not None and batches:
+                network = AutoModelForCausalLM.from_pretrained(model, **placing)
+                _calibrate(network, configs, batches)
+            else:
+                network = qops.from_pretrained(model, configs, **placing)
+            if not (layers := sum(isinstance(w, qops.MarlinQTensor) for w in network.parameters())):
+                raise ValueError(f"{model} has no layer that qops can quantize")
+            try:
+                network.save_pretrained(folder, format=format and format.value)
+                if tokenizer is not None:
+                    tokenizer.save_pretrained(folder)
+            except (OSError, SafetensorError) as error:
+                raise OSError(f"could not write the checkpoint, and {out} is as it was: {error}") from None
+            size = sum(file.stat().st_size for file in folder.iterdir())
+    except KeyboardInterrupt:
+        print(f"qops: interrupted; no part of a checkpoint is left in {out}", file=sys.stderr)
+        raise
+    print(f"Wrote {out}: {size / 1e6:,.1f} MB, with {layers} layers quantized")
+
+
+def _configs(scheme: str, group_size: int | None, head: str | None, format: Format | None) -> Configs:
+    config = options.config_named(scheme, group_size)
+    configs = config if head is None else {"lm_head": options.config_named(head, None), "*": config}
+    for name in filter(None, (scheme, head)):
+        if format in _HOLDS and not name.startswith(_HOLDS[format]):
+            raise ValueError(f"the {format.value} format cannot hold {name}: use compressed-tensors")
+    return configs
+
+
+def _calibrate(model: Any, configs: Configs, batches: list[Tensor]) -> None:
+    print(f"Calibrating on {sum(batch.numel() for batch in batches):,} tokens.", file=sys.stderr)
+    # Most CPUs multiply bfloat16 slowly. Float32 holds it exactly, and gets bfloat16 scales too.
+    widens = model.device.type == "cpu" and model.dtype == torch.bfloat16
+    dtypes = {name: w.dtype for name, w in model.named_parameters()} if widens else {}
+    for name in dtypes:
+        _cast(model, name, torch.float32)
+    report = qops.quantize_(model, configs, calibration=batches)
+    for name, dtype in dtypes.items():
+        _cast(model, name, dtype)
+    for note in dict.fromkeys(report.notes.values()):
+        names = [name for name in report.notes if report.notes[name] == note]
+        print(f"{names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: {note}", file=sys.stderr)
+
+
+def _cast(model: Any, name: str, dtype: torch.dtype) -> None:
+    w = model.get_parameter(name)
+    w.data = w.data.to(dtype)

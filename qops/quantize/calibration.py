@@ -1,0 +1,152 @@
+"""Calibrated quantization of a model, one stage at a time. The model changes only once all of it is done."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qops.quantize import gptq
+from qops.quantize.batches import read_batches
+from qops.quantize.edits import Edits, commit, edited, trying
+from qops.quantize.layers import Layer, is_linear
+from qops.quantize.replay import Replay, find_blocks
+from qops.quantize.smoothing import smooth
+from qops.quantize.stage import Input, Stage
+from qops.scheme import PlainWeight
+from qops.tensor import from_plain
+
+MIN_TOKENS = 64  # what fewer can gain is less than the luck of the rounding
+
+_EMBEDDING = "an embedding shares its weight, so it is rounded to nearest"
+_UNREACHED = "the data never reached it, so it is rounded to nearest"
+_TOO_FEW = f"it saw under {MIN_TOKENS} distinct tokens, so it is rounded to nearest"
+_SINGULAR = "its Hessian was singular, and is damped: more varied data would do better"
+
+
+# A model that was quantized under inference mode must still be able to load weights and to train adapters.
+@torch.inference_mode(False)
+@torch.no_grad()
+def calibrate(
+    model: nn.Module, layers: Sequence[Layer], data: Iterable[Any], advance: Callable[[int], object]
+) -> tuple[set[str], dict[str, str]]:
+    """Quantizes `layers`. Gives the names of those that the data served, and a note where it fell short."""
+    batches = read_batches(data)
+    if empty := next((layer for layer in layers if layer.weight.is_meta), None):
+        raise ValueError(f"layer {empty.name!r} is on the meta device, and calibration has to run it")
+    job = _Job(Replay(model, batches, find_blocks(model, layers)), layers, advance)
+    try:
+        with _evaluating(model):
+            job.run()
+    except BaseException as error:
+        if sys.version_info >= (3, 11):
+            error.add_note(f"Calibration stopped with {len(job.pending)} layers to go. The model is unchanged.")
+        raise
+    if starved := [name for name, note in job.notes.items() if note in (_UNREACHED, _TOO_FEW)]:
+        warnings.warn(
+            f"{len(starved)} of {len(layers)} layers could not be calibrated, "
+            f"such as {starved[0]!r}: {job.notes[starved[0]]}",
+            stacklevel=6,
+        )
+    del job.replay
+    commit(job.results)
+    return job.calibrated, {layer.name: job.notes[layer.name] for layer in layers if layer.name in job.notes}
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout, no updates of running statistics, and no compilation of our hooks."""
+    modes = {module: module.training for module in model.modules()}
+    may_compile = "torch._dynamo" in sys.modules
+    try:
+        model.eval()
+        with torch.compiler.set_stance("force_eager") if may_compile else contextlib.nullcontext():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+class _Job:
+    def __init__(self, replay: Replay, layers: Sequence[Layer], advance: Callable[[int], object]) -> None:
+        self.replay, self.advance = replay, advance
+        self.pending = {layer.name: layer for layer in layers}
+        self.results: Edits = {}  # on the CPU, since the device still holds the whole float model
+        self.latest: Edits = {}  # the last stage's results in float, which make the next stage's inputs
+        self.calibrated: set[str] = set()
+        self.notes: dict[str, str] = {}
+
+    def run(self) -> None:
+        # The head's inputs say nothing of which errors its embedding can bear.
+        self._round(_EMBEDDING, lambda layer: not all(map(is_linear, layer.modules.values())))
+        while self.pending:
+            self._finish(self._gather())
+
+    def _gather(self) -> Stage:
+        waiting = {layer.module for layer in self.pending.values()}
+        self.replay.done = {block for block in self.replay.blocks if waiting.isdisjoint(block.modules())}
+        latest, self.latest = self.latest, {}
+        with trying(latest):
+            try:
+                return Stage(self.replay, self.pending.values())
+            except Exception:
+                if not self.replay.done:
+                    raise
+            # A block may need more than the output of the one before it. If not, the error will come again.
+            self.replay = Replay(self.replay.model, self.replay.batches, {})
+            return Stage(self.replay, self.pending.values())
+
+    def _finish(self, stage: Stage) -> None:
+        is_last = stage.block is None and not stage.inputs
+        smoothed = smooth(self.replay.model, stage, [i for i in stage.inputs if i.hessian.tokens >= MIN_TOKENS])
+        self.latest |= smoothed
+        self.results |= {key: value.cpu() for key, value in smoothed.items()}
+        del smoothed
+        while stage.inputs:
+            self._solve(stage.inputs.pop(0))
+        if is_last or (stage.block is not None and not stage.is_full):
+            self._round(_UNREACHED, lambda layer: stage.contains(layer.module))
+
+    def _solve(self, input: Input) -> None:
+        hessian, names = input.hessian, {layer.name for layer in input.layers}
+        if hessian.tokens < MIN_TOKENS:
+            self._round(_TOO_FEW, lambda layer: layer.name in names)
+            return
+        self.calibrated |= names
+        if hessian.is_singular():
+            self.notes |= dict.fromkeys(names, _SINGULAR)
+        importance, factor = hessian.importance(), hessian.factor()
+        del hessian.sums  # the largest thing here, beside its factor
+        alike = defaultdict(list)
+        for layer in input.layers:
+            alike[layer.config].append(layer)
+        for config, layers in alike.items():
+            weights = [self._weight(layer) for layer in layers]
+            refined = gptq.refine(weights, [config.quantize(w, importance) for w in weights], factor)
+            for layer, plain in zip(layers, refined, strict=True):
+                self._keep(layer, plain)
+
+    def _round(self, why: str, applies: Callable[[Layer], bool]) -> None:
+        for layer in list(filter(applies, self.pending.values())):
+            self.notes[layer.name] = why
+            self._keep(layer, layer.config.quantize(self._weight(layer)), runs=why == _TOO_FEW)
+
+    def _weight(self, layer: Layer) -> Tensor:
+        w = edited(self.latest, layer.module)
+        return w.T if layer.transposed else w
+
+    def _keep(self, layer: Layer, plain: PlainWeight, runs: bool = True) -> None:
+        w: Tensor = from_plain(plain, layer.weight.dtype)
+        w = w.t() if layer.transposed else w
+        keys = [(module, "weight") for module in layer.modules.values()]
+        del self.pending[layer.name]
+        self.results |= dict.fromkeys(keys, w.cpu())
+        if runs and self.pending:
+            self.latest |= dict.fromkeys(keys, w.dequantize())
+        self.advance(1)

@@ -1,0 +1,90 @@
+"""What calibration keeps of a layer's inputs, and how far it trusts that."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_TOKENS_AT_A_TIME = 4096  # as float32
+_PANELS = 8
+# The damping that even ample data gets, and the tokens that the belief in equal inputs counts for.
+_MIN_DAMPING = 0.01
+_PRIOR_TOKENS = 16
+
+
+class Factor(NamedTuple):
+    """A damped Hessian as L D Lᵀ, with its inputs sorted from the weakest to the strongest."""
+
+    order: Tensor  # [K]: the input at each place
+    lower: Tensor  # [K, K]: L, whose diagonal is 1
+
+
+class Hessian:
+    """The sum of x xᵀ over tokens: a row of errors e adds e H eᵀ to the squared error of a layer's output."""
+
+    def __init__(self, k: int, device: torch.device) -> None:
+        self.sums = torch.zeros(k, k, dtype=torch.float32, device=device)  # only the lower triangle counts
+        self.samples: list[Tensor] = []
+        self._fingerprints: list[Tensor] = []
+        generator = torch.Generator().manual_seed(0)
+        self._directions = torch.randn(k, 8, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+    def add(self, x: Tensor, samples: int = 0) -> None:
+        """Counts the tokens of `x` [M, K], and keeps about that many of them. It never waits for the device."""
+        k = len(self.sums)
+        panel = -(-k // (128 * _PANELS)) * 128
+        for tokens in x.split(_TOKENS_AT_A_TIME):
+            tokens = tokens.float()
+            # Panels that end at the diagonal take little more than half the work of the square.
+            for start in range(0, k, panel):
+                stop = start + panel
+                self.sums[start:stop, :stop].addmm_(tokens[:, start:stop].T, tokens[:, :stop])
+            # Eight coarse projections, one to a byte: tokens that differ only by rounding mostly agree in all.
+            shadows = F.normalize(tokens, dim=1) @ self._directions
+            self._fingerprints.append(shadows.mul_(8).round_().to(torch.int8).view(torch.int64))
+        if samples:
+            stride = -(-len(x) // samples)
+            self.samples.append(x[stride // 2 :: stride].clone())
+
+    @functools.cached_property
+    def tokens(self) -> int:
+        """The distinct tokens other than zero, once all are in. Repeating data adds nothing to what is known."""
+        return int(torch.cat(self._fingerprints).unique().count_nonzero())
+
+    def is_finite(self) -> bool:
+        return bool(self.sums.diagonal().isfinite().all())
+
+    def is_singular(self) -> bool:
+        """Whether that is plain to see: there are fewer tokens than inputs, or an input is always zero."""
+        return self.tokens < len(self.sums) or not self.sums.diagonal().all()
+
+    def divide_inputs(self, scales: Tensor) -> None:
+        self.sums.div_(scales).div_(scales[:, None])
+
+    def importance(self, scales: Tensor | float = 1) -> Tensor:
+        """The diagonal for inputs divided by `scales`, pulled towards a constant where the tokens are few."""
+        energy = self.sums.diagonal() / scales**2
+        typical = energy.sqrt().mean().square()  # the plain mean would follow a few huge inputs
+        return energy + typical * (_MIN_DAMPING + _PRIOR_TOKENS / self.tokens)
+
+    def factor(self) -> Factor:
+        """Damps the matrix in proportion to K / tokens, as ridge regression would, and factors it.
+
+        GPTQ predicts each input from the others. With a fixed damping, it fits the noise of a small sample and
+        does worse than plain rounding; with this one, it fades into plain rounding.
+        """
+        diagonal, order = self.importance().sort(stable=True)
+        damped = self.sums.tril().add_(self.sums.tril(-1).T)
+        damped = damped.index_select(0, order)
+        damped = damped.index_select(1, order)
+        damping = _MIN_DAMPING + len(order) / self.tokens
+        while True:
+            damped.diagonal().copy_(diagonal * (1 + damping))
+            lower, failed = torch.linalg.cholesky_ex(damped)
+            if not failed:
+                return Factor(order, lower.div_(lower.diagonal().clone()))
+            damping *= 10  # float32's own errors outweighed it

@@ -1,0 +1,113 @@
+"""One pass over the calibration data, which gathers the inputs of the layers that come next."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qops.quantize.hessian import Hessian
+from qops.quantize.layers import Layer, is_linear
+from qops.quantize.replay import Replay, Stop
+
+_BUDGET = 1 << 30  # once a stage's Hessians take this many bytes, further layers wait for the next
+_SAMPLES = 512  # tokens that smoothing tries its scales on
+
+
+@dataclass
+class Input:
+    """A tensor that one or more layers take, as q, k and v do."""
+
+    hessian: Hessian
+    first_batch: int
+    source: nn.Module | None  # the norm or layer of this width that ran last before it: perhaps its maker
+    layers: list[Layer] = field(default_factory=list)
+    latest: tuple[weakref.ref, int] | None = None  # the tensor that was counted last, and its version
+
+    def has_counted(self, x: Tensor) -> bool:
+        return self.latest is not None and self.latest[0]() is x and self.latest[1] == _version(x)
+
+
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
+class Stage:
+    """The first block that is not done, or else the layers outside blocks that run before it."""
+
+    def __init__(self, replay: Replay, pending: Iterable[Layer]) -> None:
+        self.block: nn.Module | None = None
+        self.inputs: list[Input] = []
+        self.is_full = False
+        self._replay = replay
+        self._members: set[nn.Module] = set()  # of the block
+        self._input_of: dict[str, Input] = {}
+        self._latest_of_width: dict[int, nn.Module] = {}
+
+        with contextlib.ExitStack() as hooks:
+            for layer in pending:
+                for module in set(layer.modules.values()):
+                    hook = functools.partial(self._record, layer)
+                    hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            for module in replay.model.modules():
+                if is_linear(module) or getattr(module._parameters.get("weight"), "ndim", 0) == 1:
+                    hooks.enter_context(module.register_forward_hook(self._note_source))
+            for self._batch in range(len(replay.batches)):
+                replay.run(self._batch, self._visit)
+        for input in self.inputs:
+            if not input.hessian.is_finite():
+                name = input.layers[0].name
+                raise ValueError(f"on the calibration data, the input of layer {name!r} is not finite")
+
+    def outcome(self, batch: int) -> Any:
+        """All that this stage's layers can affect: what the block returns and is given, or the model's output."""
+        if self.block is None:
+            return self._replay.batches[batch].feed(self._replay.model)
+        return self._replay.run(batch, self._visit)
+
+    def contains(self, module: nn.Module) -> bool:
+        return self.block is None or module in self._members
+
+    def _visit(self, block: nn.Module, call: functools.partial) -> Any:
+        if self.block is None:
+            if self.inputs:
+                raise Stop
+            self.block, self._members = block, set(block.modules())
+        output = call()
+        if block is self.block:
+            raise Stop(output, call.args, call.keywords)
+        return output
+
+    def _note_source(self, module: nn.Module, _: Any, y: Any) -> None:
+        if isinstance(y, Tensor) and y.ndim:
+            self._latest_of_width[y.shape[-1]] = module
+
+    @torch.inference_mode(False)  # a model may turn it on, and the Hessians are written to later
+    @torch.no_grad()
+    def _record(self, layer: Layer, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        x = next(iter((*args, *kwargs.values())), None)
+        k = layer.weight.shape[0 if layer.transposed else 1]
+        if not (self.contains(module) and isinstance(x, Tensor) and x.shape[-1:] == (k,) and x.numel()):
+            return
+        if layer.name not in self._input_of:
+            shared = next((each for each in self.inputs if each.has_counted(x)), None)
+            if shared is None:
+                self.is_full = sum(each.hessian.sums.nbytes for each in self.inputs) >= _BUDGET
+                if self.is_full:
+                    return
+                shared = Input(Hessian(k, layer.weight.device), self._batch, self._latest_of_width.get(k))
+                self.inputs.append(shared)
+            shared.layers.append(layer)
+            self._input_of[layer.name] = shared
+
+        input, batches = self._input_of[layer.name], self._replay.batches
+        if not input.has_counted(x):
+            samples = -(-_SAMPLES // len(batches)) if layer.config.smooths_for else 0
+            input.hessian.add(batches[self._batch].tokens(x).to(layer.weight.device), samples)
+            input.latest = weakref.ref(x), _version(x)
