@@ -13,7 +13,13 @@ from qops.quantize.model import quantize_model
 from qops.quantize.report import Report
 
 
-def quantize_(model: nn.Module, config: Configs, filter_fn: Filter | None = None, *, calibration: Iterable[Any] | None = None) -> Report:
+def quantize_(
+    model: nn.Module,
+    config: Configs,
+    filter_fn: Filter | None = None,
+    *,
+    calibration: Iterable[Any] | None = None,
+) -> Report:
     """Replaces the weights of `model`'s linear layers with `MarlinQTensor`s, in place, and reports on it.
 
     `config` is a config such as `marlin_int4()`, or a dict from name pattern to config (or None, to leave a

@@ -29,7 +29,12 @@ class Outcome(NamedTuple):
 
 @torch.no_grad()
 def measure(
-    sizes: Architecture, blocks: int, config: Config, shape: tuple[int, int], device: torch.device, dtype: torch.dtype
+    sizes: Architecture,
+    blocks: int,
+    config: Config,
+    shape: tuple[int, int],
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Outcome:
     """Calibrates on random tokens, as [sequences, length]. It takes two blocks to pass outputs on."""
     torch.manual_seed(0)
@@ -46,8 +51,7 @@ def measure(
     rounded = copy.deepcopy(decoder)
     quantize_(rounded, config)
     uncalibrated_error = error_of(rounded)
-    # Freed at once, whatever cycles the copy holds.
-    rounded.to("meta")
+    del rounded
 
     def now() -> float:
         if is_gpu:
@@ -63,6 +67,9 @@ def measure(
     quantize_(model, config, calibration=batches)
     ended = now()
 
-    peak, missing = torch.cuda.max_memory_allocated(device) if is_gpu else None, sizes.num_hidden_layers - blocks
+    peak, missing = (
+        torch.cuda.max_memory_allocated(device) if is_gpu else None,
+        sizes.num_hidden_layers - blocks,
+    )
     whole = Cost(ended - began + missing * (ended - last_began[0]), peak and peak + missing * block_bytes)
     return Outcome(Cost(ended - began, peak), whole, error_of(decoder), uncalibrated_error)

@@ -77,6 +77,11 @@ def load(
     return model
 
 
+def is_quantized(path_or_id: str) -> bool:
+    """It reads no weights."""
+    return _take_settings(read_config(path_or_id), Source(path_or_id, {})) is not None
+
+
 def _take_settings(model_config: PreTrainedConfig, source: Source) -> tuple[str, dict[str, Any]] | None:
     """The name of the file with the quantization settings, and what it says.
 

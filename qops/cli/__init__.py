@@ -9,10 +9,13 @@ from collections.abc import Sequence
 import typer
 
 from qops.cli.bench import bench
+from qops.cli.bench_calibration import bench_calibration
 from qops.cli.bench_lora import lora, lora_decode
 from qops.cli.bench_model import bench_model
+from qops.cli.eval import evaluate
 from qops.cli.generate import generate
 from qops.cli.info import info
+from qops.cli.quantize import quantize
 
 _EXTRAS = {"transformers": "hf", "accelerate": "hf", "safetensors": "hf", "matplotlib": "bench"}
 
@@ -23,10 +26,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (info, generate):
+for command in (info, generate, quantize):
     app.command()(command)
+app.command("eval")(evaluate)
 benchmarks = typer.Typer(callback=bench, invoke_without_command=True)
 benchmarks.command("model")(bench_model)
+benchmarks.command("calibration")(bench_calibration)
 benchmarks.command()(lora)
 benchmarks.command()(lora_decode)
 app.add_typer(benchmarks, name="bench")

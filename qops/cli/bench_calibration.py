@@ -42,7 +42,7 @@ def bench_calibration(
         f"{model}, {scheme}, {sequences} x {window} tokens, "
         f"{str(activations).removeprefix('torch.')}, {options.device_name(target)}\n\n"
         f"{markdown(['Blocks', 'Seconds', 'Peak GB'], lines)}\n\n"
-        f"The output's error is {outcome.error:.4f}, and {outcome.uncalibrated_error:.4f} without calibration."
+        f"Output error: {outcome.error:.4f}, and {outcome.uncalibrated_error:.4f} without calibration."
     )
     if not outcome.error <= _ERROR_ALLOWED * outcome.uncalibrated_error:
         raise RuntimeError("calibration made the result worse")

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-import qops
 from qops import quality
 from qops.cli import options
 from qops.cli.text import FieldOption, WindowOption, read_windows, window_for
@@ -22,30 +21,26 @@ def evaluate(
     ] = None,
     window: WindowOption = None,
     field: FieldOption = "text",
-    dtype: Annotated[
-        options.Dtype | None,
-        typer.Option(help="Of the activations.", show_default="the model's on a GPU, float32 on a CPU"),
-    ] = None,
+    dtype: options.ModelDtypeOption = None,
     device: options.DeviceOption = None,
 ) -> None:
     """Show a model's perplexity on a text, and its KL divergence from a float model."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer  # an extra
+    from transformers import AutoTokenizer  # an extra
 
-    from qops.checkpoints.loading import is_quantized
+    from qops.checkpoints.claims import read_config
 
     target = options.use_device(device)
-    activations = "auto" if dtype is None and target.type == "cuda" else options.dtype_on(target, dtype)
-    architecture = AutoConfig.from_pretrained(model)
+    activations = options.model_dtype_on(target, dtype)
+    architecture = read_config(model)
     if reference is not None:
-        ours, theirs = (c.get_text_config().vocab_size for c in (architecture, AutoConfig.from_pretrained(reference)))
+        ours, theirs = (c.get_text_config().vocab_size for c in (architecture, read_config(reference)))
         if ours != theirs:
             raise ValueError(f"{model} has a vocabulary of {ours} tokens, but {reference} has {theirs}")
     window = window_for(architecture, window)
     windows = read_windows(text, field, AutoTokenizer.from_pretrained(model), window, tokens)
 
     def load(name: str) -> Any:
-        loader = qops if is_quantized(name) else AutoModelForCausalLM
-        return loader.from_pretrained(name, dtype=activations, device_map=target)
+        return options.load_as_it_is(name, dtype=activations, device_map=target)
 
     result = quality.evaluate(load(model), windows, reference and load(reference))
     print(f"Text:        {result.predictions:,} tokens predicted, in windows of {window}")

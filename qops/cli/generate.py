@@ -19,13 +19,9 @@ def generate(
     model: Annotated[
         str, typer.Option("--model", "-m", help="A hub id or a folder, float or already quantized.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    scheme: Annotated[
-        str | None, typer.Option(help=f"For a float model: {options.SCHEME_NAMES}.", show_default="int4")
-    ] = None,
+    scheme: options.SchemeOption = None,
     group_size: options.GroupSizeOption = None,
-    head: Annotated[
-        str | None, typer.Option(help="A scheme for the head, such as int8.", show_default="float")
-    ] = None,
+    head: options.HeadOption = None,
     adapter: Annotated[
         list[str] | None,
         typer.Option(help="A LoRA adapter's hub id or folder. Repeat it for an answer from each."),
@@ -34,10 +30,7 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
     compile: Annotated[bool, typer.Option(help="On a GPU, compile the decode step.")] = True,
-    dtype: Annotated[
-        options.Dtype | None,
-        typer.Option(help="Of the activations.", show_default="the model's on a GPU, float32 on a CPU"),
-    ] = None,
+    dtype: options.ModelDtypeOption = None,
     device: options.DeviceOption = None,
 ) -> None:
     """Quantize a language model and stream its answer, then show its size and speed."""
@@ -47,15 +40,14 @@ def generate(
     from qops.generate import encode, room_for_answer, stream
 
     target = options.use_device(device)
-    config = options.config_named(scheme or "int4", group_size)
-    configs = config if head is None else {"lm_head": options.config_named(head, None), "*": config}
+    configs = options.configs_named(scheme, group_size, head)
     architecture = read_config(model)
     tokenizer = AutoTokenizer.from_pretrained(model)
     inputs = encode(tokenizer, prompt, chat)
     max_new_tokens = room_for_answer(architecture, inputs, max_new_tokens)
     adapters = list(dict.fromkeys(adapter or ()))
     layers, rank = _needs(adapters)
-    activations = "auto" if dtype is None and target.type == "cuda" else options.dtype_on(target, dtype)
+    activations = options.model_dtype_on(target, dtype)
     try:
         network = qops.from_pretrained(model, configs, dtype=activations, device_map=target)
     except ValueError as error:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import functools
+import warnings
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -13,6 +14,7 @@ import typer
 import qops
 from qops.bench.shapes import MODELS
 from qops.quantize.configs import Config
+from qops.quantize.layers import Configs
 
 _SCHEMES: dict[str, Callable[..., Config]] = {
     "int4": qops.marlin_int4,
@@ -44,6 +46,16 @@ GroupSizeOption = Annotated[
     int | None,
     typer.Option(help="Inputs to a scale: 32, 64, 128, 256, or -1 for all.", show_default="the scheme's own"),
 ]
+ModelDtypeOption = Annotated[
+    Dtype | None,
+    typer.Option(help="Of the activations.", show_default="the model's on a GPU, float32 on a CPU"),
+]
+SchemeOption = Annotated[
+    str | None, typer.Option(help=f"For a float model: {SCHEME_NAMES}.", show_default="int4")
+]
+HeadOption = Annotated[
+    str | None, typer.Option(help="A scheme for the head, such as int8.", show_default="float")
+]
 ShapeOption = Annotated[str, typer.Option(help=f"The shape: {', '.join(MODELS)}.")]
 BlocksOption = Annotated[int | None, typer.Option(min=1, help="Decoder layers.", show_default="all")]
 
@@ -61,6 +73,11 @@ def config_named(scheme: str, group_size: int | None) -> Config:
     if scheme in ("nvfp4", "mxfp4", "qqq-channel"):
         raise ValueError(f"{scheme} fixes its own group size, so it takes no --group-size")
     return _SCHEMES[scheme](group_size=group_size)
+
+
+def configs_named(scheme: str | None, group_size: int | None, head: str | None) -> Configs:
+    config = config_named(scheme or "int4", group_size)
+    return config if head is None else {"lm_head": config_named(head, None), "*": config}
 
 
 def devices() -> list[torch.device]:
@@ -84,7 +101,18 @@ def device_name(device: torch.device) -> str:
     return "CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
 
 
+def model_dtype_on(device: torch.device, choice: Dtype | None) -> torch.dtype | str:
+    return "auto" if choice is None and device.type == "cuda" else dtype_on(device, choice)
+
+
 def dtype_on(device: torch.device, choice: Dtype | None) -> torch.dtype:
     if choice is not None:
         return getattr(torch, choice.value)
     return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def load_as_it_is(model: str, **options: Any) -> Any:
+    """A quantized checkpoint, or a float one that is meant to stay so."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* is not quantized and no config was given")
+        return qops.from_pretrained(model, **options)

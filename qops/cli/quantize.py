@@ -33,13 +33,9 @@ _HOLDS = {Format.gptq: "int", Format.gptq_v2: "int", Format.qqq: "qqq"}
 def quantize(
     model: Annotated[str, typer.Argument(help="A hub id or a folder, float or already quantized.")],
     out: Annotated[Path, typer.Argument(help="The folder to write.")],
-    scheme: Annotated[
-        str | None, typer.Option(help=f"For a float model: {options.SCHEME_NAMES}.", show_default="int4")
-    ] = None,
+    scheme: options.SchemeOption = None,
     group_size: options.GroupSizeOption = None,
-    head: Annotated[
-        str | None, typer.Option(help="A scheme for the head, such as int8.", show_default="float")
-    ] = None,
+    head: options.HeadOption = None,
     calibration: Annotated[Path | None, typer.Option(help="A text or .jsonl file to calibrate on.")] = None,
     tokens: Annotated[int, typer.Option(min=2, help="The most tokens to take from that file.")] = 262_144,
     window: text.WindowOption = None,
@@ -55,8 +51,9 @@ def quantize(
 ) -> None:
     """Quantize a model and save it, or convert a quantized checkpoint to another format."""
     from safetensors import SafetensorError  # an extra
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
+    from qops.checkpoints.claims import read_config
     from qops.checkpoints.files import Source
     from qops.checkpoints.loading import is_quantized
 
@@ -73,13 +70,13 @@ def quantize(
     if calibration is not None:
         if tokenizer is None:
             raise ValueError(f"{model} has no tokenizer to read {calibration} with")
-        window = text.window_for(AutoConfig.from_pretrained(model), window)
+        window = text.window_for(read_config(model), window)
         batches = text.read_windows(calibration, field, tokenizer, window, tokens)
 
     try:
         with replacing(out, overwrite, [Path(model), *filter(None, [calibration])]) as folder:
             if configs is not None and batches:
-                network = AutoModelForCausalLM.from_pretrained(model, **placing)
+                network = options.load_as_it_is(model, **placing)
                 _calibrate(network, configs, batches)
             else:
                 network = qops.from_pretrained(model, configs, **placing)
@@ -99,8 +96,7 @@ def quantize(
 
 
 def _configs(scheme: str, group_size: int | None, head: str | None, format: Format | None) -> Configs:
-    config = options.config_named(scheme, group_size)
-    configs = config if head is None else {"lm_head": options.config_named(head, None), "*": config}
+    configs = options.configs_named(scheme, group_size, head)
     for name in filter(None, (scheme, head)):
         if format in _HOLDS and not name.startswith(_HOLDS[format]):
             raise ValueError(f"the {format.value} format cannot hold {name}: use compressed-tensors")

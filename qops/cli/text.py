@@ -17,7 +17,9 @@ _JSON_LINES = (".jsonl", ".ndjson")
 
 WindowOption = Annotated[
     int | None,
-    typer.Option(min=2, help="Tokens in a sequence.", show_default=f"{_DEFAULT_WINDOW}, or the model's context"),
+    typer.Option(
+        min=2, help="Tokens in a sequence.", show_default=f"{_DEFAULT_WINDOW}, or the model's context"
+    ),
 ]
 FieldOption = Annotated[str, typer.Option(help="The key of the text in a JSON Lines file.")]
 
@@ -49,6 +51,8 @@ def read_windows(path: Path, field: str, tokenizer: Any, window: int, tokens: in
 
 def _lines(path: Path, field: str, tokenizer: Any) -> Iterator[str]:
     """The lines of text that are not blank, without their ends."""
+    if path.suffix.lower() == ".json":  # as plain text, its braces and escapes would count
+        raise ValueError(f"{path} looks like JSON: give it a record to a line, and the suffix .jsonl")
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(file, 1):

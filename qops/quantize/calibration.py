@@ -46,7 +46,9 @@ def calibrate(
             job.run()
     except BaseException as error:
         if sys.version_info >= (3, 11):
-            error.add_note(f"Calibration stopped with {len(job.pending)} layers to go. The model is unchanged.")
+            error.add_note(
+                f"Calibration stopped with {len(job.pending)} layers to go. The model is unchanged."
+            )
         raise
     if starved := [name for name, note in job.notes.items() if note in (_UNREACHED, _TOO_FEW)]:
         warnings.warn(
@@ -104,7 +106,9 @@ class _Job:
 
     def _finish(self, stage: Stage) -> None:
         is_last = stage.block is None and not stage.inputs
-        smoothed = smooth(self.replay.model, stage, [i for i in stage.inputs if i.hessian.tokens >= MIN_TOKENS])
+        smoothed = smooth(
+            self.replay.model, stage, [i for i in stage.inputs if i.hessian.tokens >= MIN_TOKENS]
+        )
         self.latest |= smoothed
         self.results |= {key: value.cpu() for key, value in smoothed.items()}
         del smoothed

@@ -67,7 +67,11 @@ def _scale_dtype(w: Tensor) -> torch.dtype:
 
 
 def _in_blocks(
-    w: Tensor, importance: Tensor | None, scheme: Scheme, round_groups: Callable[[Tensor, Tensor | None], tuple[Tensor, ...]], row_multiple: int = 1
+    w: Tensor,
+    importance: Tensor | None,
+    scheme: Scheme,
+    round_groups: Callable[[Tensor, Tensor | None], tuple[Tensor, ...]],
+    row_multiple: int = 1,
 ) -> list[Tensor]:
     """Applies `round_groups` to a few rows at a time. Gives its codes as [N, K] and its tables as [N, G]."""
     (n, k), groups = w.shape, scheme.groups(w.shape[1])
@@ -188,7 +192,9 @@ class Nvfp4Config(Config):
         # Files hold the global scale, so start from that. The bounds keep every product in float32's range.
         global_scale = rounding.FP8_MAX * rounding.FP4_MAX / _peak(w).clamp(1e-30, 3.4e38)
         scale = 1 / global_scale
-        codes, scales = _in_blocks(w, importance, scheme, lambda g, e: rounding.to_nvfp4(g, e, scale, self.search, w.dtype))
+        codes, scales = _in_blocks(
+            w, importance, scheme, lambda g, e: rounding.to_nvfp4(g, e, scale, self.search, w.dtype)
+        )
         return PlainWeight(scheme, codes, scales, channel_scales=scale.repeat(len(w)))
 
 
@@ -199,7 +205,8 @@ class Mxfp4Config(Config):
     def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
         scheme = Scheme("mxfp4", 32)
         return PlainWeight(
-            scheme, *_in_blocks(w, importance, scheme, lambda g, e: rounding.to_mxfp4(g, e, self.search, w.dtype))
+            scheme,
+            *_in_blocks(w, importance, scheme, lambda g, e: rounding.to_mxfp4(g, e, self.search, w.dtype)),
         )
 
 

@@ -4,8 +4,8 @@ With H = L D Lᵀ, a row of errors e costs the sum of D[j] * (e[j] + e[j+1:] @ L
 input to the first, the second term is known, so the best code is the one nearest to w[j] plus that term. This
 gives the codes of GPTQ's own recurrence, from one Cholesky factor and with no inverse.
 
-The scales are fixed beforehand, so the order of rounding leaves no trace in the result. Nothing here waits for
-the device between inputs.
+The scales are fixed beforehand, so the order of rounding leaves no trace in the result. Nothing here waits
+for the device between inputs.
 """
 
 from __future__ import annotations
@@ -47,7 +47,9 @@ def refine(weights: Sequence[Tensor], rounded: Sequence[PlainWeight], factor: Fa
         error, scale, zero = errors[block], scales[groups[block]], zeros[groups[block]]
         originals, feedback = error.clone(), lower[block, block].tril(-1).T.contiguous()
         targets = error.clone().addmm_(lower[done, block].T, errors[done])
-        error.addcmul_(zero, scale)  # so that a level's product with its scale is all that remains to subtract
+        error.addcmul_(
+            zero, scale
+        )  # so that a level's product with its scale is all that remains to subtract
         choices = torch.empty_like(error, dtype=torch.int64)
         columns = error.T
         steps = zip(targets, feedback, scale, zero, choices, error, strict=True)
@@ -70,7 +72,7 @@ def refine(weights: Sequence[Tensor], rounded: Sequence[PlainWeight], factor: Fa
 
 
 def _levels(kind: str, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The codes in rising order, and their values. Integers count from the midpoint; -0 and NaN are left out."""
+    """The codes but -0 and NaN, in rising order, and their values. Integers count from the midpoint."""
     weight_type = WEIGHT_TYPES[kind]
     codes = torch.arange(1 << weight_type.bits, device="cpu").to(torch.uint8)
     values = code_values(kind, codes) - weight_type.midpoint * weight_type.integer
@@ -85,5 +87,7 @@ def _tables(plain: PlainWeight) -> tuple[Tensor, Tensor, Tensor]:
     return (
         torch.ones_like(scales[0]) if plain.channel_scales is None else plain.channel_scales,
         scales,
-        torch.zeros_like(scales) if plain.zeros is None else plain.zeros.T.float() - plain.scheme.type.midpoint,
+        torch.zeros_like(scales)
+        if plain.zeros is None
+        else plain.zeros.T.float() - plain.scheme.type.midpoint,
     )

@@ -31,10 +31,12 @@ class Hessian:
         self.samples: list[Tensor] = []
         self._fingerprints: list[Tensor] = []
         generator = torch.Generator().manual_seed(0)
-        self._directions = torch.randn(k, 8, generator=generator, dtype=torch.float32, device="cpu").to(device)
+        self._directions = torch.randn(k, 8, generator=generator, dtype=torch.float32, device="cpu").to(
+            device
+        )
 
     def add(self, x: Tensor, samples: int = 0) -> None:
-        """Counts the tokens of `x` [M, K], and keeps about that many of them. It never waits for the device."""
+        """Counts the tokens of `x` [M, K], and keeps `samples` of them. It never waits for the device."""
         k = len(self.sums)
         panel = -(-k // (128 * _PANELS)) * 128
         for tokens in x.split(_TOKENS_AT_A_TIME):
@@ -43,7 +45,7 @@ class Hessian:
             for start in range(0, k, panel):
                 stop = start + panel
                 self.sums[start:stop, :stop].addmm_(tokens[:, start:stop].T, tokens[:, :stop])
-            # Eight coarse projections, one to a byte: tokens that differ only by rounding mostly agree in all.
+            # Eight coarse projections, a byte each: tokens that differ only by rounding mostly agree.
             shadows = F.normalize(tokens, dim=1) @ self._directions
             self._fingerprints.append(shadows.mul_(8).round_().to(torch.int8).view(torch.int64))
         if samples:
@@ -52,7 +54,7 @@ class Hessian:
 
     @functools.cached_property
     def tokens(self) -> int:
-        """The distinct tokens other than zero, once all are in. Repeating data adds nothing to what is known."""
+        """The distinct tokens other than zero, once all are in. Repeated data tells nothing new."""
         return int(torch.cat(self._fingerprints).unique().count_nonzero())
 
     def is_finite(self) -> bool:
@@ -72,19 +74,28 @@ class Hessian:
         return energy + typical * (_MIN_DAMPING + _PRIOR_TOKENS / self.tokens)
 
     def factor(self) -> Factor:
-        """Damps the matrix in proportion to K / tokens, as ridge regression would, and factors it.
+        """Damps the matrix as much as the size of the sample calls for, and factors it.
 
-        GPTQ predicts each input from the others. With a fixed damping, it fits the noise of a small sample and
-        does worse than plain rounding; with this one, it fades into plain rounding.
+        GPTQ predicts each input from the others. With a fixed damping, it fits the noise of a small sample
+        and does worse than plain rounding; with this one, it fades into plain rounding.
         """
+        k, chance = len(self.sums), min(self._share_of_chance(), 0.999)
+        # The first is ridge regression's measure, and the second Ledoit and Wolf's.
+        damping = _MIN_DAMPING + max(k / self.tokens, chance / (1 - chance))
         diagonal, order = self.importance().sort(stable=True)
         damped = self.sums.tril().add_(self.sums.tril(-1).T)
         damped = damped.index_select(0, order)
         damped = damped.index_select(1, order)
-        damping = _MIN_DAMPING + len(order) / self.tokens
         while True:
             damped.diagonal().copy_(diagonal * (1 + damping))
             lower, failed = torch.linalg.cholesky_ex(damped)
             if not failed:
                 return Factor(order, lower.div_(lower.diagonal().clone()))
             damping *= 10  # float32's own errors outweighed it
+
+    def _share_of_chance(self) -> float:
+        """How much of the inputs' squared correlation independent inputs would show too."""
+        norms = self.sums.diagonal().sqrt()
+        live, norms = int(norms.count_nonzero()), norms.where(norms > 0, 1)
+        found = self.sums.tril(-1).div_(norms).div_(norms[:, None]).square_().sum().item()
+        return live * (live - 1) / 2 / self.tokens / found if found else 1

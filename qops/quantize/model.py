@@ -19,14 +19,21 @@ from qops.tensor import MarlinQTensor
 _SECONDS_BEFORE_PROGRESS = 2
 
 
-def quantize_model(model: nn.Module, config: Configs, filter_fn: Filter | None = None, calibration: Iterable[Any] | None = None) -> Report:
+def quantize_model(
+    model: nn.Module,
+    config: Configs,
+    filter_fn: Filter | None = None,
+    calibration: Iterable[Any] | None = None,
+) -> Report:
     """`qops.quantize_`, without what it adds for transformers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
     layers, skipped = choose_layers(model, config, filter_fn)
     # Each float weight is freed as it is replaced, so nothing can be undone: refuse first.
     for layer in layers:
-        layer.check(layer.weight, f"the weight of layer {layer.name!r}" if layer.name else "the model's weight")
+        layer.check(
+            layer.weight, f"the weight of layer {layer.name!r}" if layer.name else "the model's weight"
+        )
 
     skipped |= {n: "already quantized" for n, w in _weights(model).items() if isinstance(w, MarlinQTensor)}
     bytes_before = model_bytes(model)

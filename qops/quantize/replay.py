@@ -30,7 +30,7 @@ Visit = Callable[[nn.Module, functools.partial], Any]
 
 
 def find_blocks(model: nn.Module, layers: Sequence[Layer]) -> dict[nn.Module, nn.Module]:
-    """Each block, with its list: the outermost containers in which several modules have layers of their own."""
+    """Each block, with its list: the outermost containers of several modules with layers of their own."""
     holders = {module: layer for layer in layers for module in layer.modules.values()}
 
     def is_list_of_blocks(module: nn.Module) -> bool:
@@ -49,7 +49,9 @@ def find_blocks(model: nn.Module, layers: Sequence[Layer]) -> dict[nn.Module, nn
 class Replay:
     """A model, its batches, and what its finished blocks gave for each."""
 
-    def __init__(self, model: nn.Module, batches: Sequence[Batch], blocks: dict[nn.Module, nn.Module]) -> None:
+    def __init__(
+        self, model: nn.Module, batches: Sequence[Batch], blocks: dict[nn.Module, nn.Module]
+    ) -> None:
         self.model, self.batches, self.blocks = model, batches, blocks
         self.done: set[nn.Module] = set()
         # By block and the number of its call. A dict keeps them in the order of the calls.
@@ -78,7 +80,9 @@ class Replay:
 
         with contextlib.ExitStack() as stack:
             for block in self.blocks:
-                stack.enter_context(_forward_replaced(block, functools.partial(forward, block, block.forward)))
+                stack.enter_context(
+                    _forward_replaced(block, functools.partial(forward, block, block.forward))
+                )
             try:
                 return self.batches[index].feed(self.model)
             except Stop as stop:

@@ -18,7 +18,9 @@ class Report:
     sizes: dict[str, int]  # the bytes that each of those weights now takes
     bytes_before: int  # of all parameters and buffers, counting tied ones once
     bytes_after: int
-    notes: dict[str, str] = field(default_factory=dict)  # the layers for which the calibration data fell short
+    notes: dict[str, str] = field(
+        default_factory=dict
+    )  # the layers for which the calibration data fell short
 
     def __repr__(self) -> str:
         count, change = len(self.quantized), f"{_size(self.bytes_before)} -> {_size(self.bytes_after)}"

@@ -33,7 +33,9 @@ def stored_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     return scale.clamp(step, info.max).to(dtype).float()
 
 
-def _best(w: Tensor, emphasis: Tensor | None, nearest: Callable[..., Tensor], scales: Tensor, *tables: Tensor) -> list[Tensor]:
+def _best(
+    w: Tensor, emphasis: Tensor | None, nearest: Callable[..., Tensor], scales: Tensor, *tables: Tensor
+) -> list[Tensor]:
     """Picks a candidate for each group from `scales` and `tables`, which are [candidates, rows, groups, 1].
 
     `nearest(w / scale, *table)` gives the values that a candidate's codes would stand for. No group ends with
@@ -82,12 +84,16 @@ def to_integers(
     zero = midpoint if symmetric else (-low / step).nan_to_num_().round_().clamp_(0, top)
     # A code any further from the zero point decodes to Inf.
     reach = (torch.finfo(dtype).max / scales).floor_()
-    scale, first, last = _best(w, emphasis, _nearest_integer, scales, -reach.minimum(zero), reach.minimum(top - zero))
+    scale, first, last = _best(
+        w, emphasis, _nearest_integer, scales, -reach.minimum(zero), reach.minimum(top - zero)
+    )
     codes = _nearest_integer(w / scale, first, last).add_(zero)
     return codes.to(torch.uint8), (scale * sign).to(dtype), zero.to(torch.uint8)
 
 
-def to_qqq(w: Tensor, emphasis: Tensor | None, search: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+def to_qqq(
+    w: Tensor, emphasis: Tensor | None, search: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, float16 group scales and float32 channel scales, for a weight that stays finite in `dtype`.
 
     A channel's widest group spans the int8 range, so that no code saturates whatever the sign of its scale.
@@ -131,7 +137,9 @@ def _to_fp4(w: Tensor, emphasis: Tensor | None, scales: Tensor, dtype: torch.dty
     return codes.add_(w < 0, alpha=8).to(torch.uint8), scale
 
 
-def to_nvfp4(w: Tensor, emphasis: Tensor | None, tensor_scale: Tensor, search: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def to_nvfp4(
+    w: Tensor, emphasis: Tensor | None, tensor_scale: Tensor, search: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
     """Codes, and the bytes of E4M3 scales that are relative to `tensor_scale`."""
     peak = w.abs().amax(-1, keepdim=True) / tensor_scale
     # E2M1 is coarse at the top, so a group often fits better with its peak well below the largest code.

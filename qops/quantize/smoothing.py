@@ -28,7 +28,7 @@ _TOLERANCE = 2**-9  # a sound fold is exact, but for float16's subnormals
 
 
 def smooth(model: nn.Module, stage: Stage, inputs: Sequence[Input]) -> Edits:
-    """The smoothed parameters, wherever smoothing helps and keeps the model's function. The Hessians follow."""
+    """Smooths the inputs for which that helps and keeps the model's function. Their Hessians follow."""
     holders = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     own_layers = {layer.module for each in stage.inputs for layer in each.layers}
     expected = functools.cache(stage.outcome)
@@ -59,8 +59,8 @@ def _search(input: Input) -> Tensor | None:
     """Scales that bring the inputs above a threshold down to it, for the threshold with the least error."""
     # Each token has a scale of its own, so only its direction matters.
     x = F.normalize(torch.cat(input.hessian.samples).float(), dim=1)
-    peaks = x.abs().amax(0)
-    excess = peaks / peaks.max().clamp(min=1e-30)
+    sizes = x.abs().mean(0)
+    excess = sizes / sizes.max().clamp(min=1e-30)
     candidates = torch.stack([(excess * 2**i).clamp(min=1).log2().round() for i in range(_THRESHOLDS + 1)])
     candidates = (1 << candidates.int()).float()
 

@@ -66,7 +66,7 @@ class Stage:
                 raise ValueError(f"on the calibration data, the input of layer {name!r} is not finite")
 
     def outcome(self, batch: int) -> Any:
-        """All that this stage's layers can affect: what the block returns and is given, or the model's output."""
+        """All that the stage can affect: the block's output and arguments, or else the model's output."""
         if self.block is None:
             return self._replay.batches[batch].feed(self._replay.model)
         return self._replay.run(batch, self._visit)

@@ -1,8 +1,12 @@
 from typing import NamedTuple
 
 import pytest
+import torch
 
 from qops.cli import main
+
+WORDS = ["<unk>", "user:", "bot:", *(f"w{i}" for i in range(125))]
+CONTEXT = 32
 
 
 class Finished(NamedTuple):
@@ -36,3 +40,29 @@ def refused(run):
         return err
 
     return refused
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A random one-block Llama that never ends an answer, with a word for each token."""
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS),
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=1,
+        num_attention_heads=4,
+        max_position_embeddings=CONTEXT,
+        initializer_range=0.2,
+        eos_token_id=None,
+    )
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "user: {{ messages[0].content }}{% if add_generation_prompt %} bot:{% endif %}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(
+        folder
+    )
+    return folder
