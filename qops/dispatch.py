@@ -76,6 +76,15 @@ def obstacle(name: str, device: torch.device) -> str | None:
         return "triton is not installed"
     if not interpreted and torch.cuda.get_device_capability(device) < (8, 0):
         return "it needs a GPU of sm_80 or later"
+    return None if interpreted or not torch.cuda.is_initialized() else _triton_failure(device)
+
+
+@functools.cache
+def _triton_failure(device: torch.device) -> str | None:
+    try:
+        importlib.import_module("qops.backends.triton").build_a_kernel(device)
+    except Exception as error:  # whatever the cause, the next back end can serve
+        return f"it cannot build a kernel here: {type(error).__name__}: {error}"
     return None
 
 
@@ -123,7 +132,7 @@ def _lora_module(device: torch.device, forced: str | None) -> ModuleType:
     name, _ = choose(device)
     if name not in cuda.LOOPS:
         _module(device, forced)  # for its warning
-    portable = name in (*cuda.LOOPS, "triton") and importlib.util.find_spec("triton") is not None
+    portable = name in (*cuda.LOOPS, "triton") and not obstacle("triton", device)
     return importlib.import_module(f"qops.backends.lora_{'triton' if portable else 'reference'}")
 
 

@@ -34,14 +34,17 @@ class Library:
 def pretend(monkeypatch):
     """Pretends to have a GPU of some capability, and a library or the reason why there is none."""
 
-    def set_up(capability, library):
+    def set_up(capability, library, build_a_kernel=lambda device: None):
+        monkeypatch.setattr("qops.backends.triton.build_a_kernel", build_a_kernel)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
         monkeypatch.setattr(cuda, "library", lambda: library)
 
     pytest.importorskip("triton")
-    dispatch._module.cache_clear()
+    for cached in dispatch._module, dispatch._triton_failure:
+        cached.cache_clear()
     yield set_up
-    dispatch._module.cache_clear()
+    for cached in dispatch._module, dispatch._triton_failure:
+        cached.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -68,6 +71,24 @@ def test_a_slower_back_end_warns_once_with_the_reason(pretend):
     with pytest.warns(UserWarning, match=f"slower triton back end.*{NO_LIBRARY}") as caught:
         modules = {dispatch.python_backend(GPU).__name__ for _ in range(3)}
     assert (modules, len(caught)) == ({"qops.backends.triton"}, 1)
+
+
+def test_an_unknown_gpu_and_a_failed_build_still_give_the_right_answer(pretend, monkeypatch):
+    def fail(device):
+        raise RuntimeError("no C compiler")
+
+    pretend((15, 0), NO_LIBRARY, fail)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    with pytest.warns(UserWarning, match=f"slower reference.*{NO_LIBRARY}.*no C compiler") as caught:
+        modules = [dispatch.python_backend(GPU) for _ in range(3)]
+    plain, x = random_plain("int4_g128", 80, 304), torch.randn(5, 304).bfloat16()
+    assert_linear(modules[-1].linear(x, pack(plain, x.dtype), None, None), x, plain)
+    assert len(caught) == 1
+
+
+@pytest.mark.gpu
+def test_triton_builds_on_this_gpu():
+    assert dispatch.obstacle("triton", GPU) is None
 
 
 def test_the_cpu_and_a_forced_back_end_do_not_warn(pretend):

@@ -25,6 +25,17 @@ _MIN_BLOCKS_PER_SPLIT = 8
 
 
 @triton.jit
+def _clear(ptr):
+    tl.store(ptr, 0)
+
+
+def build_a_kernel(device: torch.device) -> None:
+    """Raises if Triton cannot compile for `device`: it may not know the GPU, or find no C compiler."""
+    with torch.cuda.device(device):
+        _clear.warmup(torch.int32, grid=(1,))
+
+
+@triton.jit
 def _load_codes(block_ptr, BITS: tl.constexpr):
     """The [64 channels, 64 inputs] codes of one block. The axes are those of `qops.layout`."""
     CHUNKS: tl.constexpr = BITS // 4
