@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-
 import qops
 from qops.tensor import from_plain
 from tests.checkpoints.writer import tiny
