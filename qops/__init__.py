@@ -5,6 +5,7 @@ from qops import lora as lora
 from qops import lora_ops as lora_ops
 from qops import ops as ops  # registers torch.ops.qops
 from qops import ops_many as ops_many
+from qops import ops_norm as ops_norm
 from qops.api import quantize_
 from qops.checkpoints import from_pretrained
 from qops.dispatch import backend, batch_invariant

@@ -63,7 +63,7 @@ function(add_kernels name)
   target_sources(qops_cuda PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-add_kernels(small_kernels SOURCES gather.cu partials.cu probe.cu quantize_tokens.cu OPTIONS ${gencodes})
+add_kernels(small_kernels SOURCES gather.cu partials.cu probe.cu quantize_tokens.cu rms_norm.cu OPTIONS ${gencodes})
 add_kernels(lora_kernels SOURCES lora/fused.cu OPTIONS ${gencodes})
 target_sources(qops_cuda PRIVATE lora/binding.cpp lora/plan.cpp)
 foreach(format IN LISTS formats)

@@ -141,13 +141,42 @@ void quantize_tokens_op(StableIValue* stack, uint64_t, uint64_t) {
   stack[1] = from(scales);
 }
 
+void rms_norm_op(StableIValue* stack, uint64_t, uint64_t) {
+  Tensor x = to<Tensor>(stack[0]), weight = to<Tensor>(stack[2]);
+  Optional residual = to<Optional>(stack[1]);
+  const double epsilon = to<double>(stack[3]), offset = to<double>(stack[4]);
+  require(x.is_cuda() && x.dim() > 0, "x", "must be [..., K] on the weight's device");
+  const std::vector<int64_t> sizes = x.sizes().vec();
+  const int64_t k = sizes.back();
+  const int device = x.get_device_index();
+  const DeviceGuard guard(device);
+  const Element type = element_of(x);
+  const bool alike = element_of(weight) == type && (!residual || element_of(*residual) == type);
+  const bool fits = x.numel() > 0 && x.numel() / k < kSizeLimit && k % 8 == 0 && k <= kMaxNormInputs;
+  if (!choose_loop(device) || size_of(type) != 2 || !alike || !fits)
+    return call_python("_qops::rms_norm_in_python", stack, x, residual, weight, epsilon, offset);
+
+  std::vector<Tensor> results{empty(sizes, dtype_of(x), device)};
+  if (residual) results.push_back(empty(sizes, dtype_of(x), device));
+  rms_norm({dense_data<char>("x", x, device, sizes),
+            residual ? dense_data<char>("residual", *residual, device, sizes) : nullptr,
+            dense_data<char>("weight", weight, device, std::array{k}), results[0].data_ptr(),
+            residual ? results[1].data_ptr() : nullptr, type, int(x.numel() / k), int(k), float(epsilon),
+            float(offset)},
+           current_queue(device));
+  stack[0] = from(results);
+}
+
 STABLE_TORCH_LIBRARY_IMPL(qops, CUDA, library) {
   library.impl("linear", &linear);
   library.impl("linear_a8", &linear_a8);
   library.impl("quantize_tokens", &quantize_tokens_op);
 }
 
-STABLE_TORCH_LIBRARY_IMPL(_qops, CUDA, library) { library.impl("linear_many", &linear_many); }
+STABLE_TORCH_LIBRARY_IMPL(_qops, CUDA, library) {
+  library.impl("linear_many", &linear_many);
+  library.impl("rms_norm", &rms_norm_op);
+}
 
 }  // namespace
 }  // namespace qops

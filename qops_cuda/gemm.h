@@ -116,6 +116,17 @@ struct TokenQuantization {
   float* scales;
 };
 
+// See rms_norm.cu. All are dense and aligned to 16 bytes.
+struct RmsNorm {
+  const void *x, *residual, *weight;  // the residual may be null, and then so is `sum`
+  void *y, *sum;
+  Element type;  // of 16 bits
+  int m, k;      // k is a multiple of 8
+  float epsilon, offset;
+};
+
+constexpr int kMaxNormInputs = 16384;
+
 // qops/backends/cuda.py uses these numbers.
 enum class Loop { kWgmma, kMma };
 

@@ -31,6 +31,8 @@ void gather(const Gather& g, Queue queue);
 
 void quantize_tokens(const TokenQuantization& q, Queue queue);
 
+void rms_norm(const RmsNorm& n, Queue queue);
+
 struct Device {
   bool is_hopper;
   Gpu gpu;

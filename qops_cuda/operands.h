@@ -40,7 +40,8 @@ inline std::optional<Format> format_for_8_bits(std::string_view weight_type, Loo
   using enum Format;
   const bool integers = g.activation == Element::kInt8;
   if (g.zeros.data) return {};
-  if (weight_type == "qqq" && integers && g.scales.type == Element::kHalf) return kQqq;
+  if (weight_type == "qqq" && integers && g.scales.type == Element::kHalf && g.out.channel_scales.data)
+    return kQqq;
   if (weight_type != "int4") return {};
   if (integers && g.groups == 1) {
     if (g.out.channel_scales.data) return {};

@@ -132,6 +132,9 @@ QOPS_DEVICE void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(2 + warpgroup) : "memory");
 }
 
+// Barrier 1 again, for two warpgroups that reach it at different instructions, which `bar.sync` forbids.
+QOPS_DEVICE void meet_other_warpgroup() { asm volatile("barrier.sync 1, 256;" ::: "memory"); }
+
 // Every warp of a warpgroup must call these. A total above what the CTA was launched with hangs.
 template <int kRegisters>
 QOPS_DEVICE void shrink_registers() {

@@ -1,6 +1,7 @@
 // One warpgroup's step of a stage, on wgmma. Weights are decoded into registers, and x is read in place.
 #pragma once
 
+#include "ptx_hopper.cuh"
 #include "ptx_wgmma.cuh"
 #include "weights.cuh"
 
@@ -115,7 +116,8 @@ class WgmmaStep {
   // Two warpgroups in step would both leave the tensor cores idle between stages. So the second starts its
   // wgmmas just as the first runs out of its own.
   QOPS_DEVICE void take_turns(int warpgroup) const {
-    if (kTile.warps_n == 8 && kTile.tokens == 128 && seat_.warp_n / 4 == warpgroup) ptx::sync_threads<256>();
+    if (kTile.warps_n == 8 && kTile.tokens == 128 && seat_.warp_n / 4 == warpgroup)
+      ptx::meet_other_warpgroup();
   }
 
   WeightReader<Config> weights_;

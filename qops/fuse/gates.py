@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import config
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from qops import dispatch
-from qops.fuse.nodes import CAST, arguments, aten, fake, qops
+from qops.fuse import nodes
+from qops.fuse.nodes import CAST, arguments, aten, fake, qops, shape_and_dtype
 
 # A gate is known by its values, since each model and each PyTorch spells it in another way. That is sound for
 # smooth functions, which cannot agree at all the probes and then part ways as a clamp would.
@@ -33,11 +32,6 @@ _GATES: dict[str, Callable[[float], float]] = {
     "gelu_tanh": lambda v: v / 2 * (1 + math.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v**3))),
 }
 _PROBES = -30.0, -4.3, -1.7, -0.6, 0.01, 0.4, 1.1, 2.9, 7.3, 500.0
-
-
-def gates_run(device: torch.device) -> bool:
-    """Whether the kernel for `device` has gates. Elsewhere, Inductor's own code for them is better."""
-    return torch.cuda.is_available() and dispatch.obstacle("wgmma", device) is None
 
 
 def gated_pair(product: Node, layers: list[Node]) -> tuple[str, Node, Node] | None:
@@ -88,11 +82,9 @@ def _evaluate(steps: list[Node], probe: float) -> float:
 def _takes_gate(first: Node, second: Node, product: Node) -> bool:
     """Whether the kernel does this gate itself. A call that it hands back would add launches."""
     y, given = fake(first), arguments(first)
-    if config.emulate_precision_casts:  # the user wants each step rounded, as it is in eager mode
-        return False
-    if any((str(fake(n).shape), fake(n).dtype) != (str(y.shape), y.dtype) for n in (second, product)):
+    if not nodes.may_fuse_arithmetic(y.device) or len({*map(shape_and_dtype, (first, second, product))}) > 1:
         return False
     one_sum = given["weight_type"] == "qqq" or statically_known_true(fake(given["scales"]).shape[0] == 1)
     if first.target is qops.linear_a8.default and not (fake(given["x"]).dtype == torch.int8 and one_sum):
         return False
-    return y.dtype.itemsize == 2 and statically_known_true(y.shape[-1] % 8 == 0) and gates_run(y.device)
+    return y.dtype.itemsize == 2 and statically_known_true(y.shape[-1] % 8 == 0)

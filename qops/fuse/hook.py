@@ -15,11 +15,12 @@ from torch._inductor.codegen.common import custom_backend_passes, init_backend_r
 from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
 from torch._inductor.virtualized import V
 
-from qops.fuse import gates
+from qops.fuse import nodes
 from qops.fuse.layers import fuse_layers
+from qops.fuse.norms import fuse_norms
 
 _PACKAGE = Path(__file__).parents[1]
-_SOURCES = *sorted(_PACKAGE.glob("fuse/*.py")), _PACKAGE / "inductor.py", _PACKAGE / "ops_many.py"
+_SOURCES = *sorted(_PACKAGE.glob("fuse/*.py")), *sorted(_PACKAGE.glob("ops_*.py")), _PACKAGE / "inductor.py"
 _SOURCE_HASH = get_hash_for_files(tuple(map(str, _SOURCES)))
 
 
@@ -42,10 +43,11 @@ class _Pass(CustomGraphModulePass):
         # AOTInductor's packages outlive a release, so they must not hold the private op.
         if _enabled() and V.aot_compilation is not True:
             fuse_layers(module.graph)
+            fuse_norms(module.graph)
 
     def uuid(self) -> Any:
         earlier = self.earlier.uuid() if self.earlier else None
-        return earlier, _SOURCE_HASH, _enabled(), gates.gates_run(torch.device(self.device))
+        return earlier, _SOURCE_HASH, _enabled(), nodes.on_hopper(torch.device(self.device))
 
 
 def attach() -> None:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from qops.fuse.gates import SMOOTH, gated_pair
-from qops.fuse.nodes import LAYERS, PURE, arguments, aten, elements, fake, qops, value
+from qops.fuse.nodes import LAYERS, PURE, add_call, arguments, aten, elements, fake, qops, value
 from qops.ops_many import MAX_WEIGHTS
 
 
@@ -77,18 +77,10 @@ def _gather(first: Node, second: Node) -> bool:
 def _replace(results: list[Node], layers: list[Node], gate: str = "") -> None:
     """Has one call, where the first of `layers` stood, give `results`."""
     first, given = min(layers), [arguments(layer) for layer in layers]
-    graph, shared = first.graph, arguments(first)
+    graph, shared, add = first.graph, arguments(first), functools.partial(add_call, first.graph)
 
     def each(*names: str) -> list[Node]:
         return [one[name] for one in given for name in names if name in one]
-
-    def add(target: Any, *args: Any) -> Node:
-        node = graph.call_function(target, args)
-        fakes = torch.fx.map_arg(args, fake)
-        with fake(first).fake_mode:  # type: ignore[attr-defined]
-            node.meta["val"] = target(*fakes)
-        node.meta["eager_input_vals"] = fakes, {}  # the strides that Inductor has to keep
-        return node
 
     def sizes(node: Node) -> list[int | Node]:
         shape = enumerate(fake(node).shape)

@@ -11,7 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch._guards import detect_fake_mode
+from torch._inductor import config
+from torch.fx import Graph, Node
+
+from qops import dispatch
 
 aten, qops = torch.ops.aten, torch.ops.qops
 CAST = torch.ops.prims.convert_element_type.default
@@ -52,6 +56,29 @@ def arguments(layer: Node) -> dict[str, Any]:
 
 def fake(node: Node) -> Tensor:
     return node.meta["val"]
+
+
+def shape_and_dtype(node: Node) -> Hashable:
+    """Symbolic sizes go by name, as comparing them would add guards."""
+    return str(getattr(fake(node), "shape", None)), getattr(fake(node), "dtype", None)
+
+
+def on_hopper(device: torch.device) -> bool:
+    return torch.cuda.is_available() and dispatch.obstacle("wgmma", device) is None
+
+
+def may_fuse_arithmetic(device: torch.device) -> bool:
+    """Only on Hopper is our code better than Inductor's, and the user may want each step rounded."""
+    return on_hopper(device) and not config.emulate_precision_casts
+
+
+def add_call(graph: Graph, target: Any, *args: Any) -> Node:
+    """A new node at the graph's insertion point."""
+    node, fakes = graph.call_function(target, args), torch.fx.map_arg(args, fake)
+    with detect_fake_mode(fakes):  # type: ignore[union-attr]
+        node.meta["val"] = target(*fakes)
+    node.meta["eager_input_vals"] = fakes, {}  # the strides that Inductor has to keep
+    return node
 
 
 def elements(node: Node) -> Hashable:

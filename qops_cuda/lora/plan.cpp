@@ -13,9 +13,8 @@ Plan make_plan(const Problem& p, int sms, bool hopper_features, const Tuning& fo
     rank = std::max(rank, p.outputs[i].max_rank);
   }
 
-  // Long jobs read the factors less often. That pays at high ranks, once short ones would not all run at
-  // once.
-  const bool is_long = rank > kLowRanks && int64_t{p.m} * p.output_count > 2 * sms * kShortJob;
+  // Long jobs read the factors less often. That pays at high ranks, once short ones would have to share SMs.
+  const bool is_long = rank > kLowRanks && int64_t{p.m} * p.output_count > 3 * sms * kShortJob / 2;
   Plan plan{.rows = hopper_features && is_long ? kLongJob : kShortJob};
   if (hopper_features && forced.rows) plan.rows = forced.rows;
   const int windows = ceil_div(p.m, kWindow), groups = windows * p.output_count;

@@ -5,8 +5,12 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.decomposition import select_decomp_table
 
 from qops import marlin_int4, quantize_
+from qops.fuse.layers import fuse_layers
+from qops.fuse.norms import fuse_norms
 from qops.tensor import from_plain
 from tests.weights import random_plain
 
@@ -38,11 +42,11 @@ def tokens(*shape, device="cpu"):
     return torch.randn(*shape, K, dtype=BF16, device=device)
 
 
-def decoder(family, device="cpu"):
+def decoder(family, device="cpu", blocks=1):
     transformers = pytest.importorskip("transformers")
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=100, hidden_size=K, intermediate_size=384, num_hidden_layers=1, **heads
+        family, vocab_size=100, hidden_size=K, intermediate_size=384, num_hidden_layers=blocks, **heads
     )
     model = transformers.AutoModel.from_config(config).to(device, BF16).eval()
     quantize_(model, marlin_int4())
@@ -65,3 +69,34 @@ def assert_near(y, ref):
     """For results that differ in where they were rounded to bfloat16."""
     assert (y.shape, y.dtype) == (ref.shape, ref.dtype)
     assert (y.float() - ref.float()).norm() < 2 * torch.finfo(BF16).eps * ref.float().norm()
+
+
+def describe(node):
+    if node.target is torch.ops._qops.rms_norm.default:
+        return "add_norm" if node.args[1] else "norm"
+    if node.target is torch.ops._qops.linear_many.default:
+        return f"{node.args[-1] or 'many'}{[int(extent.meta['val'].shape[0]) for extent in node.args[2]]}"
+    return node.target._opname
+
+
+@torch.no_grad()
+def fused(model, x, check=assert_same, dynamic=False):
+    """The layers and norms of the rewritten graph, once its results have been held to the eager ones."""
+    calls = []
+
+    def rewrite(module, inputs):
+        fuse_layers(module.graph)
+        fuse_norms(module.graph)
+        module.graph.lint()
+        module.recompile()
+        calls.extend(
+            describe(node)
+            for node in module.graph.nodes
+            if re.search(r"qops\.(linear|rms)", str(node.target))
+        )
+        return module
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table())
+    check(torch.compile(model, fullgraph=True, backend=backend, dynamic=dynamic)(x.clone()), model(x.clone()))
+    return " ".join(calls)

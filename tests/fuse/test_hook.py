@@ -14,7 +14,7 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass, CustomGraph
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import qops
-from qops.fuse import gates, hook
+from qops.fuse import hook, nodes
 from tests.fuse.models import BF16, Model, assert_near, assert_same, calls_in, decoder, each, layer, tokens
 from tests.lora.adapters import write
 
@@ -37,9 +37,7 @@ def ops_run(function, *args):
 
 
 @torch.inference_mode()
-def test_one_graph_with_a_gate_serves_every_m(device, monkeypatch):
-    monkeypatch.setattr(gates, "gates_run", lambda device: True)
-
+def test_one_graph_with_a_gate_serves_every_m(device, as_on_hopper):
     def formula(x, gate, up, a, b):
         return F.silu(gate(x)) * up(x), a(x), b(x.flatten(0, 1))
 
@@ -160,7 +158,7 @@ def test_reduce_overhead():
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_llama_block_is_four_launches():
-    if not gates.gates_run(torch.device("cuda")):
+    if not nodes.on_hopper(torch.device("cuda")):
         pytest.skip("needs the wgmma kernel")
     model, ids = decoder("llama", "cuda"), torch.randint(100, (1, 5), device="cuda")
     compiled = torch.compile(lambda: model(ids, use_cache=False).last_hidden_state, fullgraph=True)
@@ -171,4 +169,4 @@ def test_a_llama_block_is_four_launches():
         compiled()
         torch.cuda.synchronize()
     kernels = [event.name for event in profile.events()]
-    assert sum("wgmma_gemm" in name for name in kernels) == 4, kernels
+    assert [sum(ours in name for name in kernels) for ours in ("wgmma_gemm", "normalize")] == [4, 1], kernels

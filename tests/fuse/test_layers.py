@@ -4,41 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from torch._dynamo.backends.common import aot_autograd
-from torch._inductor.decomposition import select_decomp_table
 
-from qops.fuse import gates
-from qops.fuse.layers import fuse_layers
-from tests.fuse.models import K, Model, assert_near, assert_same, decoder, each, layer, tokens
+from tests.fuse.models import K, Model, assert_near, decoder, each, fused, layer, tokens
 
-
-@pytest.fixture(autouse=True)
-def _gates_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(gates, "gates_run", lambda device: True)
-
-
-def describe(node):
-    if node.target is not torch.ops._qops.linear_many.default:
-        return node.target._opname
-    return f"{node.args[-1] or 'many'}{[int(extent.meta['val'].shape[0]) for extent in node.args[2]]}"
-
-
-@torch.no_grad()
-def fused(model, x, check=assert_same, dynamic=False):
-    """The layers of the rewritten graph, once its results have been held to the eager ones."""
-    calls = []
-
-    def rewrite(module, inputs):
-        fuse_layers(module.graph)
-        module.graph.lint()
-        module.recompile()
-        calls.extend(describe(node) for node in module.graph.nodes if "qops.linear" in str(node.target))
-        return module
-
-    torch.compiler.reset()
-    backend = aot_autograd(fw_compiler=rewrite, decompositions=select_decomp_table())
-    check(torch.compile(model, fullgraph=True, backend=backend, dynamic=dynamic)(x.clone()), model(x.clone()))
-    return " ".join(calls)
+pytestmark = pytest.mark.usefixtures("as_on_hopper")
 
 
 def test_many_layers_go_in_threes():
@@ -163,7 +132,8 @@ def test_gates_after_8_bit_activations(kind, name):
 
 
 @pytest.mark.parametrize(("family", "gate"), [("llama", "silu"), ("qwen2", "silu"), ("gemma", "gelu_tanh")])
-def test_a_decoder_block_is_four_calls(family, gate):
-    model = Model(lambda ids, model: model(ids, use_cache=False).last_hidden_state, decoder(family))
+def test_a_decoder_block_is_four_layers(family, gate):
+    model = Model(lambda ids, model: model(ids, use_cache=False).last_hidden_state, decoder(family, blocks=2))
     calls = fused(model, torch.randint(100, (2, 5)), assert_near)
-    assert calls == f"many[256, 128, 128] linear {gate}[384, 384] linear"
+    block = f"many[256, 128, 128] linear add_norm {gate}[384, 384] linear"
+    assert calls == f"{block} add_norm {block}"

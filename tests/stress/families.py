@@ -37,6 +37,11 @@ def gate(m):
     return lambda: linear_many(*arguments, "silu")[0]
 
 
+def norm(m, k):
+    x, residual = torch.randn(2, m, k, dtype=BF16, device="cuda")
+    return lambda: torch.cat(torch.ops._qops.rms_norm(x, residual, x[0], 1e-5, 0))
+
+
 def lora(loop, m, rows, cluster):
     adapters = Adapters.random([16, 5, 80], 520, (264,), BF16, "cuda")
     (x, (old,)), slots = adapters.batch(m), torch.randint(-1, 3, (m,), device="cuda")
@@ -57,6 +62,7 @@ def families():
         "mma, two passes": gemm("mma", "int4_g128", 3, 203, 2048, split=3),
         "mma, gathered input": gemm("mma", "int4_act_order", 9, 200, 576),
         "mma, int8": gemm("mma", "qqq_g128", 20, 200, 1000),
+        "norm": norm(3, 1000),
         "lora, one CTA": lora("mma", 40, 16, 1),
     }
     if dispatch.obstacle("wgmma", torch.device("cuda")):

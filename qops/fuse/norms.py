@@ -1,0 +1,123 @@
+"""Finds an RMSNorm between two layers, with its residual add, and makes it a call of `_qops::rms_norm`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from qops.fuse import nodes
+from qops.fuse.nodes import CAST, LAYERS, RESHAPES, add_call, aten, fake, qops
+from qops.ops_norm import MAX_INPUTS
+
+_ADDS = aten.add.Tensor, aten.add.Scalar
+_OURS = *LAYERS, qops.quantize_tokens.default, torch.ops._qops.linear_many.default
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def _need(condition: Any) -> None:
+    if not condition:
+        raise _Mismatch
+
+
+class _Norm:
+    """Matches x * rsqrt(mean(x ** 2) + epsilon) * (weight + offset) around `rsqrt`, through any casts."""
+
+    def __init__(self, rsqrt: Node) -> None:
+        self.steps: set[Node] = set()
+        shifted, self.epsilon = self._arguments(*self._arguments(rsqrt, aten.rsqrt.default), *_ADDS)
+        squares, axes, *keeps_axis = self._arguments(shifted, aten.mean.dim)
+        base, exponent = self._arguments(squares, aten.pow.Tensor_Scalar, aten.mul.Tensor)
+        self.x = self._before_casts(base)
+        _need(self._before_casts(exponent) is self.x if squares.target is aten.mul.Tensor else exponent == 2)
+        _need(keeps_axis == [True] and axes in ([-1], [fake(self.x).ndim - 1]))
+
+        scaled, other = self._product_of(rsqrt)
+        _need(self._before_casts(other) is self.x)
+        weighted, weight = self._product_of(self._after_casts(scaled))
+        self.result, self.weight, self.offset = self._after_casts(weighted), self._before_casts(weight), 0.0
+        if self.weight.target in _ADDS:
+            weight, self.offset = self._arguments(self.weight, *_ADDS)
+            self.weight = self._before_casts(weight)
+
+        like, k = fake(self.x), fake(self.x).shape[-1]
+        _need(isinstance(self.epsilon, int | float) and isinstance(self.offset, int | float))
+        _need(like.dtype in (torch.float16, torch.bfloat16) and fake(self.result).dtype == like.dtype)
+        _need(isinstance(k, int) and k % 8 == 0 and k <= MAX_INPUTS)
+        _need(self.weight.op in ("placeholder", "get_attr") and self.weight < self.x)
+        _need((str(list(fake(self.weight).shape)), fake(self.weight).dtype) == (f"[{k}]", like.dtype))
+        for step in self.steps:
+            _need(fake(step).dtype in (like.dtype, torch.float32))
+            _need(step is self.result or self.steps.issuperset(step.users))
+
+    def _arguments(self, node: Any, *targets: Any) -> Any:
+        _need(isinstance(node, Node) and node.target in targets and not node.kwargs)
+        self.steps.add(node)
+        return node.args
+
+    def _before_casts(self, node: Any) -> Node:
+        """Stops at the first value of 16 bits."""
+        _need(isinstance(node, Node))
+        while node.target is CAST and fake(node).dtype == torch.float32:
+            node, _ = self._arguments(node, CAST)
+        return node
+
+    def _after_casts(self, node: Node) -> Node:
+        while [user.target for user in node.users] == [CAST]:
+            (node,) = node.users
+            self.steps.add(node)
+        return node
+
+    def _product_of(self, factor: Node) -> tuple[Node, Any]:
+        """The one user of `factor`, and what that multiplies it by."""
+        _need(len(factor.users) == 1)
+        (product,) = factor.users
+        left, right = self._arguments(product, aten.mul.Tensor)
+        return product, right if left is factor else left
+
+
+def fuse_norms(graph: Graph) -> None:
+    for rsqrt in graph.find_nodes(op="call_function", target=aten.rsqrt.default):
+        try:
+            norm = _Norm(rsqrt)
+        except _Mismatch:
+            continue
+        # After any other op, Inductor would merge the norm with that, and so save a launch.
+        terms = _terms(norm.x)
+        between_layers = any(map(_is_result, terms)) and _is_input(norm.result)
+        if between_layers and nodes.may_fuse_arithmetic(fake(norm.x).device):
+            _replace(norm, *terms)
+
+
+def _terms(x: Node) -> list[Node]:
+    """The two like tensors of which `x` is the sum, or else itself."""
+    terms, kind = x.all_input_nodes, nodes.shape_and_dtype(x)
+    is_sum = x.target is aten.add.Tensor and len(terms) == 2 and not x.kwargs
+    return terms if is_sum and all(nodes.shape_and_dtype(term) == kind for term in terms) else [x]
+
+
+def _is_result(node: Node) -> bool:
+    if node.target in RESHAPES or node.target is operator.getitem:
+        return _is_result(node.all_input_nodes[0])
+    # An op that writes to its arguments is the first argument of a functional wrapper.
+    return node.target in _OURS or (bool(node.args) and node.args[0] is qops.lora.default)
+
+
+def _is_input(node: Node) -> bool:
+    return any(user.target in _OURS or (user.target in RESHAPES and _is_input(user)) for user in node.users)
+
+
+def _replace(norm: _Norm, x: Node, residual: Node | None = None) -> None:
+    graph, results = x.graph, [norm.result, norm.x] if residual else [norm.result]
+    with graph.inserting_before(norm.x if residual else norm.x.next):
+        operands = x, residual, norm.weight, float(norm.epsilon), float(norm.offset)
+        call = add_call(graph, torch.ops._qops.rms_norm.default, *operands)
+        for i, result in enumerate(results):
+            result.replace_all_uses_with(add_call(graph, operator.getitem, call, i))
+    for step in sorted(norm.steps.union(results), reverse=True):
+        graph.erase_node(step)
