@@ -10,6 +10,7 @@ import typer
 
 from qops.cli.bench import bench
 from qops.cli.bench_calibration import bench_calibration
+from qops.cli.bench_cpu import bench_cpu
 from qops.cli.bench_lora import lora, lora_decode
 from qops.cli.bench_model import bench_model
 from qops.cli.eval import evaluate
@@ -32,6 +33,7 @@ app.command("eval")(evaluate)
 benchmarks = typer.Typer(callback=bench, invoke_without_command=True)
 benchmarks.command("model")(bench_model)
 benchmarks.command("calibration")(bench_calibration)
+benchmarks.command("cpu")(bench_cpu)
 benchmarks.command()(lora)
 benchmarks.command()(lora_decode)
 app.add_typer(benchmarks, name="bench")

@@ -43,6 +43,15 @@ def obstacle(path: str) -> str | None:
     return None if lib.qops_cpu_runs(path.encode()) else f"it needs a processor with {_NEEDS[path]}"
 
 
+def check(path: str) -> str:
+    """`path`, if it can run."""
+    if path not in PATHS:
+        raise ValueError(f"unknown CPU path {path!r}: expected one of {', '.join(PATHS)}")
+    if reason := obstacle(path):
+        raise RuntimeError(f"the {path} path cannot run: {reason}")
+    return path
+
+
 def chosen() -> str:
     """The path that the cpu back end takes."""
     return _forced or next(path for path in PATHS if obstacle(path) is None)
@@ -64,11 +73,7 @@ def configure(enabled: bool | None = None) -> None:
 def forced(path: str) -> Iterator[None]:
     """Makes the cpu back end take one of `PATHS` in the whole process, for tests and benchmarks."""
     global _forced
-    if path not in PATHS:
-        raise ValueError(f"unknown CPU path {path!r}: expected one of {', '.join(PATHS)}")
-    if reason := obstacle(path):
-        raise RuntimeError(f"the {path} path cannot run: {reason}")
-    previous, _forced = _forced, path
+    previous, _forced = _forced, check(path)
     configure()
     try:
         yield
