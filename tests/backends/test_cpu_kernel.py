@@ -139,7 +139,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(path, kind):
     with only(path):
         with threads(1):
             whole = linear(x, w, bias)
-        for count, sizes in (1, range(1, 9)), (3, (1, 7, 97, 193)):
+        for count, sizes in (1, range(1, 9)), (5, (1, 7, 97, 193)):
             with threads(count):
                 for m in sizes:
                     rows = slice(m % 7, m % 7 + m)

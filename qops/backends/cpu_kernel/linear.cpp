@@ -13,8 +13,8 @@
 namespace qops::cpu {
 namespace {
 
-// Each band decodes the weight anew. This many rows hide that, and their sums still fit in L2.
-constexpr int64_t kMaxBandRows = 96;
+// Each band decodes the weight anew, which costs about as much as three rows do.
+constexpr int64_t kMinBandRows = 6, kMaxBandRows = 96;
 // The least that is worth waking a thread for.
 constexpr int64_t kProductsPerThread = 1 << 15, kCopiesPerThread = 1 << 15;
 
@@ -25,7 +25,17 @@ void parallel_for(int64_t count, int64_t grain, Body body) {
   auto range = [](int64_t begin, int64_t end, void* context) {
     for (int64_t i = begin; i < end; ++i) (*static_cast<Body*>(context))(i);
   };
+  if (count <= grain) return range(0, count, &body);
   TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, range, &body));
+}
+
+// Bands are as tall as they can be while every thread has a task.
+int64_t rows_per_band(int64_t m, int64_t tiles) {
+  if (m <= kMinBandRows) return m;
+  uint32_t threads;
+  TORCH_ERROR_CODE_CHECK(torch_get_num_threads(&threads));
+  const int64_t bands = std::max(ceil_div(m, kMaxBandRows), ceil_div(threads, tiles));
+  return std::min(m, ceil_div(m, bands * kMinBandRows) * kMinBandRows);
 }
 
 // One block of a row of x, in the weight's column order. Columns that hold no input get zeros.
@@ -59,7 +69,7 @@ void finish(const Linear& call, int64_t row, int64_t tile, Sums& sums) {
 template <class T>
 void run_as(const Linear& call, TileKernel* sum_tile) {
   const Weight& w = call.weight;
-  const int64_t band_rows = ceil_div(call.m, ceil_div(call.m, kMaxBandRows));
+  const int64_t band_rows = rows_per_band(call.m, w.tiles);
   const int64_t bands = ceil_div(call.m, band_rows), width = w.blocks * kBlockInputs;
   auto rows_of = [&](int64_t band) { return int(std::min(band_rows, call.m - band * band_rows)); };
 

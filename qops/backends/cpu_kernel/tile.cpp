@@ -11,36 +11,42 @@ namespace qops::cpu {
 namespace {
 
 constexpr int kRuns = 4;
-constexpr int kVectors = 4;                      // of channels, that `multiply` holds in registers
-constexpr int kRows = kRegisters == 32 ? 6 : 3;  // and the rows that then fit
+constexpr int kRows = 6;                                        // the most that `multiply` takes at once
 constexpr int kWordsAhead = 2 * kChunkWords, kGroupsAhead = 4;  // how far to prefetch
 
 using Panel = float[kBlockInputs][kTileChannels];
 
-// Adds one decoded block to the sums of kCount rows.
+// The widest strip of channels whose sums, weights and one input fit in registers.
+constexpr int vectors_for(int rows) {
+  int vectors = kTileChannels / kLanes;
+  while (vectors * (rows + 1) >= kRegisters) vectors /= 2;
+  return vectors;
+}
+
+// Adds one run of a decoded block to the sums of kCount rows. Inlined, it would tempt the compiler to keep
+// those in registers too, and to spill.
 template <int kCount>
-void multiply(const Panel& panel, const Block* x, Sums* sums) {
+[[gnu::noinline]] void multiply(const Panel& panel, int run, const Block* x, Sums* sums) {
+  constexpr int kVectors = vectors_for(kCount);
 #pragma GCC unroll 1
   for (int channel = 0; channel < kTileChannels; channel += kVectors * kLanes) {
+    Floats partial[kCount][kVectors] = {};
 #pragma GCC unroll 1
-    for (int run = 0; run < kRuns; ++run) {
-      Floats partial[kCount][kVectors] = {};
-#pragma GCC unroll 1
-      for (int first = 8 * run; first < kBlockInputs; first += 8 * kRuns) {
-#pragma GCC unroll 1
-        for (int input = first; input < first + 8; ++input) {
-          for (int v = 0; v < kVectors; ++v) {
-            const auto w = load<Floats>(panel[input] + channel + v * kLanes);
-            for (int row = 0; row < kCount; ++row)
-              partial[row][v] = multiply_add(w, splat(x[row][input]), partial[row][v]);
-          }
-        }
+    for (int part = 0; part < 2; ++part) {
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) {
+        const int input = 32 * part + 8 * run + i;
+        Floats w[kVectors];
+        for (int v = 0; v < kVectors; ++v) w[v] = load<Floats>(panel[input] + channel + v * kLanes);
+        for (int row = 0; row < kCount; ++row)
+          for (int v = 0; v < kVectors; ++v)
+            partial[row][v] = multiply_add(w[v], splat(x[row][input]), partial[row][v]);
       }
-      for (int row = 0; row < kCount; ++row) {
-        for (int v = 0; v < kVectors; ++v) {
-          float* total = sums[row] + channel + v * kLanes;
-          store(total, load<Floats>(total) + partial[row][v]);
-        }
+    }
+    for (int row = 0; row < kCount; ++row) {
+      for (int v = 0; v < kVectors; ++v) {
+        float* total = sums[row] + channel + v * kLanes;
+        store(total, load<Floats>(total) + partial[row][v]);
       }
     }
   }
@@ -48,7 +54,8 @@ void multiply(const Panel& panel, const Block* x, Sums* sums) {
 
 template <int kCount = kRows>
 [[gnu::noinline]] void multiply_rows(const Panel& panel, const Block* x, int rows, Sums* sums) {
-  for (; rows >= kCount; rows -= kCount, x += kCount, sums += kCount) multiply<kCount>(panel, x, sums);
+  for (; rows >= kCount; rows -= kCount, x += kCount, sums += kCount)
+    for (int run = 0; run < kRuns; ++run) multiply<kCount>(panel, run, x, sums);
   if constexpr (kCount > 1) {
     if (rows > 0) multiply_rows<kCount - 1>(panel, x, rows, sums);
   }
