@@ -39,6 +39,11 @@ def backend(name: str) -> Iterator[None]:
         _tell_libraries()
 
 
+def _tell_libraries() -> None:
+    cuda.force(None if _forced == "cuda" else _forced)
+    cpu_kernel.configure(enabled=_forced in (None, "cpu"))
+
+
 @contextlib.contextmanager
 def batch_invariant() -> Iterator[None]:
     """Makes the bits of a row's result independent of the other rows, of their number and of its place.
@@ -47,18 +52,12 @@ def batch_invariant() -> Iterator[None]:
     follows it; a captured CUDA graph keeps the mode in which it was captured.
     """
     previous, invariance.required = invariance.required, True
-    _tell_libraries()
+    cuda.set_batch_invariant(True)
     try:
         yield
     finally:
         invariance.required = previous
-        _tell_libraries()
-
-
-def _tell_libraries() -> None:
-    cuda.force(None if _forced == "cuda" else _forced)
-    cuda.set_batch_invariant(invariance.required)
-    cpu_kernel.configure(enabled=_forced in (None, "cpu"))
+        cuda.set_batch_invariant(previous)
 
 
 def obstacle(name: str, device: torch.device) -> str | None:
@@ -109,8 +108,16 @@ def _module(device: torch.device, forced: str | None) -> ModuleType:
     return importlib.import_module(f"qops.backends.{name}")
 
 
+@functools.cache
+def _warn_without_cpu_library() -> None:
+    if isinstance(reason := cpu_kernel.library(), str):
+        warnings.warn(f"qops is using its slower PyTorch path on the CPU ({reason})", stacklevel=2)
+
+
 def python_backend(device: torch.device) -> ModuleType:
-    """The module for a call that the CUDA library did not take. Warns once if that is a loss of speed."""
+    """The module for a call that no library took. Warns once if that is a loss of speed."""
+    if device.type == "cpu" and _forced is None:
+        _warn_without_cpu_library()
     return _module(device, _forced)
 
 

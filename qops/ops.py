@@ -1,7 +1,7 @@
 """`torch.ops.qops`: schemas, fakes and autograd.
 
 A weight is the eight arguments of `PackedWeight`. Where the CUDA and CPU libraries are loaded, they are the
-kernels of `linear`, so an eager call runs no Python below this file. They hand back what they cannot serve.
+kernels of `linear`, so an eager call runs no Python below this file. They hand back what they do not serve.
 """
 
 from __future__ import annotations

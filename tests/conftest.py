@@ -18,6 +18,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cpu_warning():
+    """Spends the one warning about a missing CPU library, before a test takes it for an error."""
+    from qops import dispatch  # only once the environment is set
+
+    dispatch.python_backend(torch.device("cpu"))
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -5,7 +5,7 @@ import torch
 
 import qops
 from qops import dispatch
-from qops.backends import cuda
+from qops.backends import cpu_kernel, cuda
 from qops.layout import pack
 from qops.ops import linear
 from tests.weights import assert_linear, random_plain
@@ -24,9 +24,6 @@ class Library:
         return torch.cuda.get_device_capability(device)[0] in self.majors
 
     def qops_force_loop(self, loop):
-        pass
-
-    def qops_set_batch_invariant(self, on):
         pass
 
 
@@ -98,6 +95,17 @@ def test_the_cpu_and_a_forced_back_end_do_not_warn(pretend):
         assert dispatch.python_backend(CPU).__name__ == "qops.backends.cpu"
         with qops.backend("reference"):
             assert dispatch.python_backend(GPU).__name__ == "qops.backends.reference"
+
+
+def test_the_cpu_without_its_library_warns_once_unless_forced(monkeypatch):
+    monkeypatch.setattr(cpu_kernel, "library", lambda: NO_LIBRARY)
+    dispatch._warn_without_cpu_library.cache_clear()
+    with warnings.catch_warnings(), qops.backend("cpu"):
+        warnings.filterwarnings("error", message="qops")
+        dispatch.python_backend(CPU)
+    with pytest.warns(UserWarning, match=f"slower PyTorch path on the CPU.*{NO_LIBRARY}") as caught:
+        modules = {dispatch.python_backend(CPU).__name__ for _ in range(3)}
+    assert (modules, len(caught), cpu_kernel.chosen()) == ({"qops.backends.cpu"}, 1, "pytorch")
 
 
 @pytest.mark.gpu

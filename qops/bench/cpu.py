@@ -1,4 +1,4 @@
-"""Times a language model on the CPU, in float and quantized. The contenders take turns, to share any noise."""
+"""Times a language model on the CPU, in float and quantized. Contenders take turns, to share any noise."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Contender:
 
     @torch.no_grad()
     def run_round(self, ids: Tensor) -> Tensor:
-        """Reads all but the last `STEPS` tokens as a prompt, and then those one by one, as `generate` would."""
+        """Reads a prompt and then the last `STEPS` tokens one by one, as `generate` would."""
         cache, logits = {cache_keyword(self.model): DynamicCache(config=self.model.config)}, []
         with cpu_kernel.forced(self.path):
             for tokens in ids.split([ids.shape[1] - STEPS] + [1] * STEPS, dim=1):

@@ -13,12 +13,14 @@ from qops.bench.table import markdown
 from qops.cli import options
 from qops.cli.info import version
 
+_SCHEMES = ("int4", "int4-sym", "int8", "fp8", "nvfp4", "mxfp4")
+
 
 def bench_cpu(
     model: Annotated[
         str, typer.Option("--model", "-m", help="A float model's hub id or folder.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    scheme: Annotated[str, typer.Option(help="Any of int4, int4-sym, int8, fp8, nvfp4, mxfp4.")] = "int4",
+    scheme: Annotated[str, typer.Option(help=f"Any of {', '.join(_SCHEMES)}.")] = "int4",
     head: Annotated[
         str | None, typer.Option(help="Also time each scheme with a head of this one, such as int8.")
     ] = None,
@@ -38,11 +40,15 @@ def bench_cpu(
 
     from qops.bench import cpu as suite
 
-    configs = {}
-    for name in options.items(scheme):
-        configs[name] = {"*": options.config_named(name, None)}
-        if head:
-            configs[f"{name} with {head} head"] = {"lm_head": options.config_named(head, None)} | configs[name]
+    schemes, heads = options.items(scheme), [None, head] if head else [None]
+    for name in filter(None, schemes + heads):
+        if name not in _SCHEMES:
+            raise ValueError(f"the CPU kernel has no scheme {name!r}: expected one of {', '.join(_SCHEMES)}")
+    configs = {
+        f"{name} with {each} head" if each else name: options.configs_named(name, None, each)
+        for name in schemes
+        for each in heads
+    }
     wanted = [cpu_kernel.check(path) for path in options.items(paths or cpu_kernel.chosen())]
     network = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype.value))
 

@@ -30,10 +30,8 @@ def info() -> None:
 
     print(f"\nThe cpu back end will take its {cpu_kernel.chosen()} path")
     for path in cpu_kernel.PATHS:
-        otherwise = "can run, more slowly"
-        if path == cpu_kernel.PYTORCH:
-            otherwise = f"serves more than {cpu_kernel.MAX_ROWS} tokens at once, and 8-bit activations"
-        print(f"  {path:<12}{_verdict(path == cpu_kernel.chosen(), cpu_kernel.obstacle(path), otherwise)}")
+        slower = "can run, more slowly" + ", and serves 8-bit activations" * (path == cpu_kernel.PYTORCH)
+        print(f"  {path:<12}{_verdict(path == cpu_kernel.chosen(), cpu_kernel.obstacle(path), slower)}")
 
 
 def _verdict(chosen: bool, obstacle: str | None, otherwise: str = "can run if forced") -> str:

@@ -163,21 +163,18 @@ def test_python_threads_can_share_a_weight():
     assert torch.equal(torch.stack(results), linear(batches, w))
 
 
-def test_many_rows_go_to_pytorch_unless_their_bits_must_not_change(handed_back):
-    plain, x = random_plain("int4_act_order", 70, 200), torch.randn(cpu_kernel.MAX_ROWS + 1, 200)
-    w, bias, token_scales = pack(plain, x.dtype), torch.randn(70), torch.rand(len(x))
-    fewer = linear(x[1:], w, bias, token_scales[1:])
-    with qops.batch_invariant():
-        assert torch.equal(linear(x, w, bias, token_scales)[1:], fewer)
-    assert handed_back == []
-    assert_linear(linear(x, w, bias, token_scales), x, plain, bias, token_scales)
-    assert handed_back == [len(x)]
+@pytest.mark.parametrize("kind", ["int4_g64", "int8_channel"])
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 70, 200), (3, 0, 200), (9, 70, 0), (0, 0, 0)])
+def test_an_empty_product_is_the_bias(kind, m, n, k):
+    w, bias = pack(random_plain(kind, n, k), torch.float32), torch.randn(n)
+    with only(cpu_kernel.chosen()):
+        assert torch.equal(linear(torch.randn(2, m, k), w, bias), bias.expand(2, m, n))
 
 
 def test_forcing_a_path_or_a_back_end_reaches_the_library(handed_back):
     plain = random_plain("int4_g64", 70, 200)
     w, x = pack(plain, torch.float32), torch.randn(3, 200)
-    with qops.backend("reference"), qops.batch_invariant():
+    with qops.backend("reference"):
         by_reference = linear(x, w)
         with qops.backend("cpu"):
             by_kernel = linear(x, w)
@@ -198,7 +195,7 @@ def test_the_op_itself_refuses_a_part_that_is_too_small(name):
     plain = replace(random_plain("int4_act_order", 130, 200), channel_scales=torch.ones(130))
     w = pack(plain, torch.float32)
     cut = w._replace(**{name: getattr(w, name)[..., :-64]})
-    with pytest.raises(ValueError, match=r"qops: .* has the wrong shape"):
+    with pytest.raises(ValueError, match=r"qops: .* has (the wrong shape|too few columns)"):
         torch.ops.qops.linear(torch.randn(2, 200), *cut, None, None)
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from qops import dispatch
+from qops.backends import cpu_kernel
 
 
 def test_info_runs_as_a_module_without_the_extras():
@@ -24,6 +25,14 @@ def test_info_names_the_back_end_that_runs(run, device):
     )
     assert code == 0
     assert f"the {dispatch.choose(torch.device(device))[0]} back end" in line
+
+
+def test_info_names_the_cpu_path_and_what_stops_the_better_ones(run, monkeypatch):
+    assert f"  {cpu_kernel.chosen():<12}chosen" in run("info").out
+    monkeypatch.setattr(cpu_kernel, "library", lambda: "no compiler")
+    out = run("info").out
+    assert "will take its pytorch path" in out
+    assert "avx2        cannot run: no compiler" in out
 
 
 @pytest.mark.parametrize(

@@ -5,16 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import sys
 from collections.abc import Iterator
 from importlib import resources
 
-from qops.backends import invariance
-
 LIBRARY_NAME = "libqops_cpu.so"
-PYTORCH = "pytorch"  # qops/backends/cpu.py, to which the library hands a call back
+PYTORCH = "pytorch"  # qops/backends/cpu.py, which needs no library
 PATHS = ("avx512", "avx2", "portable", PYTORCH)  # best first
-MAX_ROWS = 256  # with more, PyTorch's matrix product makes up for its slow decoding
 
 _NEEDS = {"avx512": "AVX-512", "avx2": "AVX2 and FMA"}
 _forced: str | None = None
@@ -63,10 +59,7 @@ def configure(enabled: bool | None = None) -> None:
     _enabled = _enabled if enabled is None else enabled
     lib = library()
     if not isinstance(lib, str):
-        path = chosen() if _enabled else PYTORCH
-        # PyTorch sums in another order, so a row would change with the size of its batch.
-        max_rows = sys.maxsize if invariance.required else MAX_ROWS
-        lib.qops_cpu_use(path.encode(), ctypes.c_int64(max_rows))
+        lib.qops_cpu_use((chosen() if _enabled else PYTORCH).encode())
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <numeric>
 #include <optional>
 #include <string_view>
 
@@ -22,9 +23,10 @@ using torch::stable::detail::to;
 using Optional = std::optional<Tensor>;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-// Set from Python. Without a kernel, or with more rows, a call goes back there.
+constexpr int64_t kMaxFeatures = 1 << 24;  // as in qops/limits.py
+
+// Set from Python, which serves every call while there is none.
 std::atomic<TileKernel*> chosen_kernel = nullptr;
-std::atomic<int64_t> max_rows = 0;
 
 // Null unless this processor runs it. The checks cover the operating system's support too.
 TileKernel* kernel_named(std::string_view name) {
@@ -93,39 +95,39 @@ struct Operands {
   const WeightType* type;
   Optional bias, token_scales;
 
-  // All but y. Empty if there is nothing to multiply.
-  std::optional<Linear> describe() {
+  // All but y.
+  Linear describe() {
     if (!type) refuse("weight_type", "must be int4, int8, fp8, nvfp4 or mxfp4");
     if (extent.dim() != 3 || scales.dim() != 2)
       refuse("extent or scales", "has the wrong number of dimensions");
     Linear call{};
     call.n = extent.size(0), call.k = extent.size(1), call.columns = order ? order->numel() : call.k;
+    if (std::max(call.n, call.columns) > kMaxFeatures) refuse("the weight", "is too large");
+    if (call.columns < call.k) refuse("order", "has too few columns");
     if (x.dim() == 0 || x.sizes().back() != call.k)
       refuse("x", "does not have the weight's number of inputs");
-    if (call.n == 0 || call.columns == 0 || x.numel() == 0) return {};
 
-    call.m = x.numel() / call.k;
+    const Sizes tokens = x.sizes().slice(0, x.dim() - 1);
+    call.m = std::accumulate(tokens.begin(), tokens.end(), int64_t{1}, std::multiplies());
+    call.token_scales = data_of<float>("token_scales", token_scales, ScalarType::Float, tokens);
     call.x = floats_of("x", x, x.sizes());
     call.weight = describe_weight(call.n, call.columns);
     call.order = data_of<int32_t>("order", order, ScalarType::Int, {call.columns});
     call.channel_scales = data_of<float>("channel_scales", channel_scales, ScalarType::Float,
                                          {call.weight.tiles * kTileChannels});
-    call.token_scales =
-        data_of<float>("token_scales", token_scales, ScalarType::Float, x.sizes().slice(0, x.dim() - 1));
     call.bias = data_of<void>("bias", bias, x.scalar_type(), {call.n});
     return call;
   }
 
   Weight describe_weight(int64_t n, int64_t columns) {
     Weight w{};
-    w.code = type->code, w.tiles = (n - 1) / kTileChannels + 1, w.blocks = (columns - 1) / kBlockInputs + 1;
+    w.code = type->code, w.tiles = ceil_div(n, kTileChannels), w.blocks = ceil_div(columns, kBlockInputs);
     w.words = data_of<uint32_t>("codes", codes, ScalarType::Int,
                                 {w.tiles, w.blocks * type->chunks_per_block, kChunkWords});
-    // As PackedWeight.group_size: the least power of two, from 32 up, that makes no more groups than there
-    // are.
-    const uint64_t last_of_group = (columns - 1) / std::max<int64_t>(scales.size(0), 1);
-    w.group_shift = type->group_shift ? type->group_shift : std::max<int>(std::bit_width(last_of_group), 5);
-    w.groups = ((columns - 1) >> w.group_shift) + 1;
+    // As PackedWeight.group_size: the least power of two, from 32 up, for which the groups suffice.
+    const uint64_t size = std::max<int64_t>(ceil_div(columns, std::max<int64_t>(scales.size(0), 1)), 32);
+    w.group_shift = type->group_shift ? type->group_shift : std::bit_width(size - 1);
+    w.groups = columns ? ceil_div(columns, 1 << w.group_shift) : scales.size(0);
 
     const int64_t table[] = {w.groups, w.tiles * kTileChannels};
     w.scales = type->group_shift
@@ -142,7 +144,8 @@ struct Operands {
   Tensor allocate_y(int64_t n) const {
     std::vector<int64_t> sizes = x.sizes().vec(), strides(sizes.size(), 1);
     sizes.back() = n;
-    for (size_t i = sizes.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * sizes[i];
+    for (size_t i = sizes.size() - 1; i > 0; --i)
+      strides[i - 1] = strides[i] * std::max<int64_t>(sizes[i], 1);
     int32_t dtype;
     AtenTensorHandle y;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(x.get(), &dtype));
@@ -153,29 +156,20 @@ struct Operands {
 };
 
 void linear(StableIValue* stack, uint64_t, uint64_t) {
-  auto hand_back = [&] {
-    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("_qops::linear_in_python", "", stack, TORCH_ABI_VERSION));
-  };
   TileKernel* const kernel = chosen_kernel;
-  if (!kernel) return hand_back();
-
+  if (!kernel) {
+    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("_qops::linear_in_python", "", stack, TORCH_ABI_VERSION));
+    return;
+  }
   Operands a{to<Tensor>(stack[0]),   to<Tensor>(stack[1]),   to<Tensor>(stack[2]),
              to<Tensor>(stack[3]),   to<Optional>(stack[4]), to<Optional>(stack[5]),
              to<Optional>(stack[6]), to<Optional>(stack[7]), take_weight_type(stack[8]),
              to<Optional>(stack[9]), to<Optional>(stack[10])};
-  std::optional<Linear> call = a.describe();
-  if (call && call->m <= max_rows) {
-    const Tensor y = a.allocate_y(call->n);
-    call->y = y.data_ptr();
-    run(*call, kernel);
-    stack[0] = from(y);
-  } else {
-    std::ranges::copy(std::array{from(a.x), from(a.extent), from(a.codes), from(a.scales), from(a.zeros),
-                                 from(a.offsets), from(a.channel_scales), from(a.order),
-                                 from(std::string(a.type->name)), from(a.bias), from(a.token_scales)},
-                      stack);
-    hand_back();
-  }
+  Linear call = a.describe();
+  const Tensor y = a.allocate_y(call.n);
+  call.y = y.data_ptr();
+  run(call, kernel);
+  stack[0] = from(y);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qops, CPU, library) { library.impl("linear", &linear); }
@@ -189,10 +183,7 @@ extern "C" {
 
 int qops_cpu_runs(const char* path) { return qops::cpu::kernel_named(path) != nullptr; }
 
-void qops_cpu_use(const char* path, int64_t max_rows) {
-  qops::cpu::chosen_kernel = qops::cpu::kernel_named(path);
-  qops::cpu::max_rows = max_rows;
-}
+void qops_cpu_use(const char* path) { qops::cpu::chosen_kernel = qops::cpu::kernel_named(path); }
 
 }  // extern "C"
 #pragma GCC visibility pop

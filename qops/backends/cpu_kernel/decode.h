@@ -27,6 +27,10 @@ Floats small_float(Words top) {
   return Floats(Words(subnormal < normal ? subnormal : normal) | (top & kSignBit));
 }
 
+constexpr int size_of(Element type) {
+  return type == Element::kFloat ? 4 : type == Element::kHalf || type == Element::kBFloat16 ? 2 : 1;
+}
+
 // One tile's part of a row of a table.
 inline void read_table(Array table, int64_t start, float (&values)[kTileChannels]) {
   auto read = [&]<class T>(T, auto convert) {

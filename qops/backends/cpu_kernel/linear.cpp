@@ -18,8 +18,6 @@ constexpr int64_t kMinBandRows = 6, kMaxBandRows = 96;
 // The least that is worth waking a thread for.
 constexpr int64_t kProductsPerThread = 1 << 15, kCopiesPerThread = 1 << 15;
 
-int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 template <class Body>
 void parallel_for(int64_t count, int64_t grain, Body body) {
   auto range = [](int64_t begin, int64_t end, void* context) {
@@ -70,17 +68,16 @@ template <class T>
 void run_as(const Linear& call, TileKernel* sum_tile) {
   const Weight& w = call.weight;
   const int64_t band_rows = rows_per_band(call.m, w.tiles);
-  const int64_t bands = ceil_div(call.m, band_rows), width = w.blocks * kBlockInputs;
+  const int64_t bands = ceil_div(call.m, band_rows), width = std::max<int64_t>(w.blocks, 1) * kBlockInputs;
   auto rows_of = [&](int64_t band) { return int(std::min(band_rows, call.m - band * band_rows)); };
 
   // [bands][blocks][rows of the band], so that a task reads it from first to last.
   const std::unique_ptr<Block[]> inputs(new Block[call.m * w.blocks]);
-  auto inputs_of = [&](int64_t band) { return &inputs[band * band_rows * w.blocks]; };
+  auto inputs_of = [&](int64_t band) { return inputs.get() + band * band_rows * w.blocks; };
   parallel_for(call.m, ceil_div(kCopiesPerThread, width), [&](int64_t row) {
     const int64_t band = row / band_rows;
-    Block* out = inputs_of(band) + row % band_rows;
     for (int64_t block = 0; block < w.blocks; ++block)
-      gather<T>(call, row, block, out[block * rows_of(band)]);
+      gather<T>(call, row, block, inputs_of(band)[block * rows_of(band) + row % band_rows]);
   });
 
   const int64_t grain = ceil_div(kProductsPerThread, band_rows * width * kTileChannels);
@@ -95,6 +92,7 @@ void run_as(const Linear& call, TileKernel* sum_tile) {
 }  // namespace
 
 void run(const Linear& call, TileKernel* sum_tile) {
+  if (call.m == 0 || call.n == 0) return;
   switch (call.x.type) {
     case Element::kHalf: return run_as<torch::headeronly::Half>(call, sum_tile);
     case Element::kBFloat16: return run_as<torch::headeronly::BFloat16>(call, sum_tile);

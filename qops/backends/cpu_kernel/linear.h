@@ -5,6 +5,8 @@
 
 namespace qops::cpu {
 
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 struct Linear {
   int64_t m, n, k;
   Array x;  // dense [m, k]. The bias and y have its type

@@ -68,20 +68,18 @@ inline void prefetch(const void* base, int64_t offset, int bytes) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset + line));
 }
 
-// Reads the groups that begin in a block. Padding past the last group keeps the tables that are there.
+// Reads the groups that begin in a block. Padding past the last group takes its tables.
 [[gnu::noinline]] void read_groups(const Weight& w, int64_t tile, int64_t block, Group* groups) {
   const int64_t start = block * kBlockInputs, size = int64_t{1} << w.group_shift;
   if (start & (size - 1)) return;
   for (int64_t input = start; input < start + kBlockInputs; input += size, ++groups) {
-    const int64_t group = input >> w.group_shift < w.groups ? input >> w.group_shift : w.groups - 1;
+    const int64_t group = input < w.groups * size ? input >> w.group_shift : w.groups - 1;
     // After this tile's last group comes the next tile's first.
     const int64_t later = group + kGroupsAhead;
     const int64_t ahead = later < w.groups ? later * w.tiles + tile : (later - w.groups) * w.tiles + tile + 1;
     auto read = [&](Array table, float (&values)[kTileChannels]) {
       if (!table.data) return;
-      const int bytes = kTileChannels * (table.type == Element::kFloat  ? 4
-                                         : table.type >= Element::kHalf ? 2
-                                                                        : 1);
+      const int bytes = kTileChannels * size_of(table.type);
       prefetch(table.data, ahead * bytes, bytes);
       read_table(table, (group * w.tiles + tile) * kTileChannels, values);
     };
