@@ -45,6 +45,13 @@ def test_a_larger_weight_is_refused_and_the_model_kept(shape):
     assert type(model[0].weight) is nn.Parameter
 
 
+@pytest.mark.parametrize("read", [qops.MarlinQTensor.from_gptq, qops.MarlinQTensor.from_awq])
+def test_empty_tensors_cannot_claim_inputs(read):
+    qweight, scales = torch.empty(2**30, 0, dtype=torch.int32), torch.empty(2, 0)
+    with small_allocations(), pytest.raises(ValueError, match="the limit is"):
+        read(qweight, None, scales)
+
+
 def test_padding_counts_towards_the_inputs():
     codes, groups = torch.zeros(1, 4, dtype=torch.uint8), torch.tensor([1, 0, 1, 0])
     plain = PlainWeight(Scheme("int4", MOST), codes, torch.ones(1, 2), group_index=groups)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -23,7 +24,14 @@ _LIMITS = (
 def read_config(path_or_id: str, hub_options: dict[str, Any] | None = None, **options: Any) -> Any:
     """`AutoConfig.from_pretrained`, once the file's numbers are known to be within reason."""
     hub_options = hub_options or {}
-    check_config(path_or_id, PreTrainedConfig.get_config_dict(path_or_id, **hub_options)[0])
+    try:
+        config, _ = PreTrainedConfig.get_config_dict(path_or_id, **hub_options)
+    except (OSError, TypeError, RecursionError) as error:
+        if isinstance(error, OSError) and not isinstance(error.__context__, json.JSONDecodeError | UnicodeError):
+            raise
+        cause = error.__context__ or error  # transformers does not repeat it
+        raise ValueError(f"{path_or_id}/config.json is not a JSON object: {cause}") from None
+    check_config(path_or_id, config)
     return AutoConfig.from_pretrained(path_or_id, **hub_options, **options)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from qops.limits import check_features
 from qops.scheme import MIN_GROUP_SIZE, PER_CHANNEL, PlainWeight, Scheme, expect
 
 
@@ -23,6 +24,7 @@ def read_grouping(
     weight_type: str, k: int, scales: Tensor, size: int | None, g_idx: Tensor | None = None
 ) -> tuple[Scheme, Tensor | None]:
     """The scheme and `group_index` for `k` inputs and `scales` [N, G]. A `size` of None is inferred."""
+    check_features("the weight", len(scales), k)
     groups = scales.shape[1]
     if g_idx is not None:
         check_group_index("g_idx", g_idx, k, groups)
