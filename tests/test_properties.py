@@ -42,7 +42,8 @@ def strided(draw, shape, like):
     """Random values in any order of dimensions, with gaps, repeats and an offset. Around them are NaNs."""
     strides, span = [0] * len(shape), 1
     for dim in draw(st.permutations(range(len(shape))[::-1])):
-        strides[dim] = span * draw(st.sampled_from([1, 1, 1, 2, 0]))
+        # Equal values along k would round alike, and the tolerances assume independent errors.
+        strides[dim] = span * draw(st.sampled_from([1, 1, 1, 2] + [0] * (dim < len(shape) - 1)))
         span = max(span, strides[dim] * shape[dim]) + draw(st.sampled_from([0, 0, 1, 8]))
     offset = draw(st.sampled_from([0, 1, 8]))
     x = like.new_full((span + offset,), torch.nan).as_strided(shape, strides, offset)

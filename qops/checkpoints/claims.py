@@ -27,7 +27,9 @@ def read_config(path_or_id: str, hub_options: dict[str, Any] | None = None, **op
     try:
         config, _ = PreTrainedConfig.get_config_dict(path_or_id, **hub_options)
     except (OSError, TypeError, RecursionError) as error:
-        if isinstance(error, OSError) and not isinstance(error.__context__, json.JSONDecodeError | UnicodeError):
+        if isinstance(error, OSError) and not isinstance(
+            error.__context__, json.JSONDecodeError | UnicodeError
+        ):
             raise
         cause = error.__context__ or error  # transformers does not repeat it
         raise ValueError(f"{path_or_id}/config.json is not a JSON object: {cause}") from None

@@ -82,6 +82,8 @@ class QopsQuantizer(HfQuantizer):
         check_config(config.name_or_path, config.to_dict())
         return config
 
+    update_attn_implementation = update_tp_plan  # which takes its place in later releases
+
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         """transformers calls this again once it has turned "auto" into a map."""
         self.device_map = device_map
