@@ -34,7 +34,7 @@ def evaluate(model: Any, windows: Sequence[Tensor], reference: Any = None) -> Qu
             for i, log in enumerate(logs):
                 losses[i] += F.nll_loss(log, targets, reduction="sum").item()
             if reference is not None:
-                kl += F.kl_div(*logs, reduction="sum", log_target=True).item()
+                kl += F.kl_div(logs[0], logs[1], reduction="sum", log_target=True).item()
             count += len(targets)
     if not math.isfinite(sum(losses)):
         raise ValueError("the logits are not finite on this text: if the dtype is float16, try a wider one")

@@ -9,7 +9,7 @@ import typer
 
 from qops import quality
 from qops.cli import options
-from qops.cli.text import FieldOption, WindowOption, read_windows, window_for
+from qops.cli.text import FieldOption, WindowOption, read_windows, tokenizer_of, window_for
 
 
 def evaluate(
@@ -25,9 +25,7 @@ def evaluate(
     device: options.DeviceOption = None,
 ) -> None:
     """Show a model's perplexity on a text, and its KL divergence from a float model."""
-    from transformers import AutoTokenizer  # an extra
-
-    from qops.checkpoints.claims import read_config
+    from qops.checkpoints.claims import read_config  # transformers is an extra
 
     target = options.use_device(device)
     activations = options.model_dtype_on(target, dtype)
@@ -37,7 +35,7 @@ def evaluate(
         if ours != theirs:
             raise ValueError(f"{model} has a vocabulary of {ours} tokens, but {reference} has {theirs}")
     window = window_for(architecture, window)
-    windows = read_windows(text, field, AutoTokenizer.from_pretrained(model), window, tokens)
+    windows = read_windows(text, field, tokenizer_of(model), window, tokens)
 
     def load(name: str) -> Any:
         return options.load_as_it_is(name, dtype=activations, device_map=target)

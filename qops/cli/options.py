@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import warnings
@@ -75,9 +76,15 @@ def config_named(scheme: str, group_size: int | None) -> Config:
     return _SCHEMES[scheme](group_size=group_size)
 
 
-def configs_named(scheme: str | None, group_size: int | None, head: str | None) -> Configs:
-    config = config_named(scheme or "int4", group_size)
-    return config if head is None else {"lm_head": config_named(head, None), "*": config}
+def configs_named(
+    scheme: str | None, group_size: int | None, head: str | None, smooth: bool = True
+) -> Configs:
+    def named(name: str, size: int | None) -> Config:
+        config: Any = config_named(name, size)
+        return dataclasses.replace(config, smooth=smooth) if config.smooths_for else config
+
+    config = named(scheme or "int4", group_size)
+    return config if head is None else {"lm_head": named(head, None), "*": config}
 
 
 def devices() -> list[torch.device]:

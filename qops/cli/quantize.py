@@ -16,8 +16,6 @@ from qops.cli import options, text
 from qops.cli.folders import replacing
 from qops.quantize.layers import Configs
 
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
-
 
 class Format(enum.Enum):
     compressed_tensors = "compressed-tensors"
@@ -40,6 +38,7 @@ def quantize(
     tokens: Annotated[int, typer.Option(min=2, help="The most tokens to take from that file.")] = 262_144,
     window: text.WindowOption = None,
     field: text.FieldOption = "text",
+    smooth: Annotated[bool, typer.Option(help="For W4A8, let calibration smooth the activations.")] = True,
     format: Annotated[
         Format | None, typer.Option(show_default="qqq for the qqq schemes, or else compressed-tensors")
     ] = None,
@@ -50,26 +49,22 @@ def quantize(
     device: options.DeviceOption = None,
 ) -> None:
     """Quantize a model and save it, or convert a quantized checkpoint to another format."""
-    from safetensors import SafetensorError  # an extra
-    from transformers import AutoTokenizer
-
-    from qops.checkpoints.claims import read_config
-    from qops.checkpoints.files import Source
+    from qops.checkpoints.claims import read_config  # transformers is an extra
     from qops.checkpoints.loading import is_quantized
 
-    placing = {"dtype": dtype.value if dtype else "auto", "device_map": options.use_device(device)}
+    placing: dict[str, Any] = {
+        "dtype": dtype.value if dtype else "auto",
+        "device_map": options.use_device(device),
+    }
     converts = is_quantized(model)
     if converts and (scheme, group_size, head, calibration) != (None,) * 4:
         raise ValueError(
             f"{model} is already quantized, so it takes no --scheme, --group-size, --head or --calibration"
         )
-    configs = None if converts else _configs(scheme or "int4", group_size, head, format)
-    has_tokenizer = any(map(Source(model, {}).file, _TOKENIZER_FILES))
-    tokenizer = AutoTokenizer.from_pretrained(model) if has_tokenizer else None
+    configs = None if converts else _configs(scheme or "int4", group_size, head, smooth, format)
+    tokenizer = text.tokenizer_of(model, required=calibration is not None)
     batches = []
     if calibration is not None:
-        if tokenizer is None:
-            raise ValueError(f"{model} has no tokenizer to read {calibration} with")
         window = text.window_for(read_config(model), window)
         batches = text.read_windows(calibration, field, tokenizer, window, tokens)
 
@@ -86,8 +81,8 @@ def quantize(
                 network.save_pretrained(folder, format=format and format.value)
                 if tokenizer is not None:
                     tokenizer.save_pretrained(folder)
-            except (OSError, SafetensorError) as error:
-                raise OSError(f"could not write the checkpoint, and {out} is as it was: {error}") from None
+            except Exception as error:  # each library has its own type for a full disk
+                raise OSError(f"could not write the checkpoint, and {out} is as it was: {error}") from error
             size = sum(file.stat().st_size for file in folder.iterdir())
     except KeyboardInterrupt:
         print(f"qops: interrupted; no part of a checkpoint is left in {out}", file=sys.stderr)
@@ -95,8 +90,10 @@ def quantize(
     print(f"Wrote {out}: {size / 1e6:,.1f} MB, with {layers} layers quantized")
 
 
-def _configs(scheme: str, group_size: int | None, head: str | None, format: Format | None) -> Configs:
-    configs = options.configs_named(scheme, group_size, head)
+def _configs(
+    scheme: str, group_size: int | None, head: str | None, smooth: bool, format: Format | None
+) -> Configs:
+    configs = options.configs_named(scheme, group_size, head, smooth)
     for name in filter(None, (scheme, head)):
         if format in _HOLDS and not name.startswith(_HOLDS[format]):
             raise ValueError(f"the {format.value} format cannot hold {name}: use compressed-tensors")

@@ -14,6 +14,7 @@ from torch import Tensor
 _DEFAULT_WINDOW = 2048
 _MAX_CHARACTERS_A_TOKEN = 16  # on average; this bounds how much of a large file is read
 _JSON_LINES = (".jsonl", ".ndjson")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
 WindowOption = Annotated[
     int | None,
@@ -22,6 +23,19 @@ WindowOption = Annotated[
     ),
 ]
 FieldOption = Annotated[str, typer.Option(help="The key of the text in a JSON Lines file.")]
+
+
+def tokenizer_of(model: str, required: bool = True) -> Any:
+    """The model's own, or None. Without its files, transformers would make up an empty one."""
+    from transformers import AutoTokenizer  # an extra
+
+    from qops.checkpoints.files import Source
+
+    if any(map(Source(model, {}).file, _TOKENIZER_FILES)):
+        return AutoTokenizer.from_pretrained(model)
+    if required:
+        raise ValueError(f"{model} has no tokenizer to read the text with")
+    return None
 
 
 def window_for(architecture: Any, window: int | None) -> int:

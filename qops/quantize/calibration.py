@@ -35,8 +35,8 @@ _SINGULAR = "its Hessian was singular, and is damped: more varied data would do 
 @torch.no_grad()
 def calibrate(
     model: nn.Module, layers: Sequence[Layer], data: Iterable[Any], advance: Callable[[int], object]
-) -> tuple[set[str], dict[str, str]]:
-    """Quantizes `layers`. Gives the names of those that the data served, and a note where it fell short."""
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Quantizes `layers`. Gives, by name, what the data did for a layer and where it fell short."""
     batches = read_batches(data)
     if empty := next((layer for layer in layers if layer.weight.is_meta), None):
         raise ValueError(f"layer {empty.name!r} is on the meta device, and calibration has to run it")
@@ -58,7 +58,7 @@ def calibrate(
         )
     del job.replay
     commit(job.results)
-    return job.calibrated, {layer.name: job.notes[layer.name] for layer in layers if layer.name in job.notes}
+    return job.methods, {layer.name: job.notes[layer.name] for layer in layers if layer.name in job.notes}
 
 
 @contextlib.contextmanager
@@ -81,7 +81,7 @@ class _Job:
         self.pending = {layer.name: layer for layer in layers}
         self.results: Edits = {}  # on the CPU, since the device still holds the whole float model
         self.latest: Edits = {}  # the last stage's results in float, which make the next stage's inputs
-        self.calibrated: set[str] = set()
+        self.methods: dict[str, str] = {}
         self.notes: dict[str, str] = {}
 
     def run(self) -> None:
@@ -96,13 +96,13 @@ class _Job:
         latest, self.latest = self.latest, {}
         with trying(latest):
             try:
-                return Stage(self.replay, self.pending.values())
+                return Stage(self.replay, self.pending.values(), lambda: self.advance(0))
             except Exception:
                 if not self.replay.done:
                     raise
             # A block may need more than the output of the one before it. If not, the error will come again.
             self.replay = Replay(self.replay.model, self.replay.batches, {})
-            return Stage(self.replay, self.pending.values())
+            return Stage(self.replay, self.pending.values(), lambda: self.advance(0))
 
     def _finish(self, stage: Stage) -> None:
         is_last = stage.block is None and not stage.inputs
@@ -110,7 +110,8 @@ class _Job:
             self.replay.model, stage, [i for i in stage.inputs if i.hessian.tokens >= MIN_TOKENS]
         )
         self.latest |= smoothed
-        self.results |= {key: value.cpu() for key, value in smoothed.items()}
+        # Norms and biases. The weights among them are about to be rounded.
+        self.results |= {key: value.cpu() for key, value in smoothed.items() if value.ndim == 1}
         del smoothed
         while stage.inputs:
             self._solve(stage.inputs.pop(0))
@@ -122,7 +123,9 @@ class _Job:
         if hessian.tokens < MIN_TOKENS:
             self._round(_TOO_FEW, lambda layer: layer.name in names)
             return
-        self.calibrated |= names
+        for layer in input.layers:
+            is_smoothed = (layer.module, "weight") in self.latest
+            self.methods[layer.name] = "smoothed, calibrated" if is_smoothed else "calibrated"
         if hessian.is_singular():
             self.notes |= dict.fromkeys(names, _SINGULAR)
         importance, factor = hessian.importance(), hessian.factor()

@@ -37,17 +37,18 @@ def quantize_model(
 
     skipped |= {n: "already quantized" for n, w in _weights(model).items() if isinstance(w, MarlinQTensor)}
     bytes_before = model_bytes(model)
-    calibrated: set[str] = set()
+    methods: dict[str, str] = {}
     notes: dict[str, str] = {}
     with tqdm(
         desc="Quantizing" if calibration is None else "Calibrating",
         total=len(layers),
         unit="layer",
+        miniters=0,  # the clock runs on through a long pass over the data
         delay=_SECONDS_BEFORE_PROGRESS,
         leave=False,
     ) as progress:
         if calibration is not None:
-            calibrated, notes = calibrate(model, layers, calibration, progress.update)
+            methods, notes = calibrate(model, layers, calibration, progress.update)
         else:
             for layer in layers:
                 w = quantize_weight(layer.weight, layer)
@@ -55,7 +56,7 @@ def quantize_model(
                     module.weight = w
                 progress.update()
     quantized = {
-        name: _describe(layer.weight) + ", calibrated" * (layer.name in calibrated)
+        name: ", ".join(filter(None, (_describe(layer.weight), methods.get(layer.name))))
         for layer in layers
         for name in layer.modules
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +41,7 @@ def _version(x: Tensor) -> int:
 class Stage:
     """The first block that is not done, or else the layers outside blocks that run before it."""
 
-    def __init__(self, replay: Replay, pending: Iterable[Layer]) -> None:
+    def __init__(self, replay: Replay, pending: Iterable[Layer], tick: Callable[[], object]) -> None:
         self.block: nn.Module | None = None
         self.inputs: list[Input] = []
         self.is_full = False
@@ -60,6 +60,7 @@ class Stage:
                     hooks.enter_context(module.register_forward_hook(self._note_source))
             for self._batch in range(len(replay.batches)):
                 replay.run(self._batch, self._visit)
+                tick()
         for input in self.inputs:
             if not input.hessian.is_finite():
                 name = input.layers[0].name
@@ -96,7 +97,8 @@ class Stage:
         if not (self.contains(module) and isinstance(x, Tensor) and x.shape[-1:] == (k,) and x.numel()):
             return
         if layer.name not in self._input_of:
-            shared = next((each for each in self.inputs if each.has_counted(x)), None)
+            nearby = (each for each in self.inputs if each.hessian.sums.device == layer.weight.device)
+            shared = next((each for each in nearby if each.has_counted(x)), None)
             if shared is None:
                 self.is_full = sum(each.hessian.sums.nbytes for each in self.inputs) >= _BUDGET
                 if self.is_full:

@@ -38,4 +38,5 @@ def test_bad_input_is_refused_in_one_line(refused, folder, tmp_path):
     assert "holds no text" in refused("eval", folder, "--text", text)
     assert "context of 32 tokens" in refused("eval", folder, "--text", text, "--window", 33)
     transformers.LlamaConfig(vocab_size=7).save_pretrained(tmp_path)
+    assert "has no tokenizer" in refused("eval", tmp_path, "--text", text)
     assert "vocabulary of 128 tokens" in refused("eval", folder, "--text", text, "--reference", tmp_path)

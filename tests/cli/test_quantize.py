@@ -56,6 +56,18 @@ def test_it_calibrates_and_keeps_the_dtype(quantize, folder, prose, tmp_path, sc
     assert qops.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
 
 
+def test_smoothing_can_be_turned_off(quantize, folder, prose, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    gains = model.model.layers[0].input_layernorm.weight.data
+    gains[3] = 100
+    model.save_pretrained(tmp_path / "float")
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path / "float")
+    for flag in "--smooth", "--no-smooth":
+        quantize(tmp_path / "float", tmp_path / flag, "--scheme", "qqq", "--calibration", prose, flag)
+        saved = qops.from_pretrained(tmp_path / flag).model.layers[0].input_layernorm.weight
+        assert torch.equal(saved, gains) == (flag == "--no-smooth")
+
+
 def test_it_converts_between_formats(quantize, fixtures, tmp_path):
     source = first = fixtures / "checkpoints" / "awq_gemm_g128"
     for format, method in ("gptq_v2", "gptq"), ("compressed-tensors", "compressed-tensors"):

@@ -210,6 +210,15 @@ def test_padding_has_no_effect(family):
     assert same_weights(one, other)
 
 
+def test_a_compiled_model_runs_eagerly():
+    model, x, graphs = Tower(blocks=2), correlated(256, K), []
+    expected = quantized(model, marlin_int4(), [x])
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    quantize_(compiled, marlin_int4(), calibration=[x])
+    assert same_weights(model, expected)
+    assert not graphs
+
+
 def test_a_model_in_training_runs_as_in_inference():
     model = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(K), nn.Linear(K, K))
     x = correlated(256, K)

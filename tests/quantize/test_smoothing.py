@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from qops import marlin_int4, qqq_w4a8
+from qops import marlin_int4, qqq_w4a8, quantize_, w4a8_fp8
 from tests.quantize.test_calibration import Block, K, Tower, quantized
 from tests.quantize.test_model import language_model
 
@@ -47,6 +47,13 @@ def test_a_language_model_is_smoothed(family):
         error(model, qqq_w4a8(32, smooth=on), [ids[:8]], ids[8:], lambda y: y.logits) for on in (True, False)
     )
     assert smooth < 1.1 * clean < rough
+
+
+def test_the_report_names_the_smoothed_layers():
+    model = Block()
+    add_outliers(model.norm, model.gate, model.up)
+    report = quantize_(model, w4a8_fp8(32), calibration=[torch.randn(512, K)])
+    assert report.quantized["gate"] == "int4, groups of 32, fp8 activations, smoothed, calibrated"
 
 
 class PostNorm(Block):
