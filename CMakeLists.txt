@@ -9,19 +9,17 @@ option(QOPS_STRICT "Fail on warnings, register spills and serialized wgmma" OFF)
 
 include(CheckLanguage)
 include(CheckSourceCompiles)
-if(QOPS_CPU AND UNIX)
-  check_language(CXX)
-  if(CMAKE_CXX_COMPILER)
-    enable_language(CXX)
-    block()
-      set(CMAKE_REQUIRED_FLAGS -std=c++20)
-      check_source_compiles(CXX [[
-        #include <bit>
-        using Vector __attribute__((vector_size(16))) = int;
-        int main() { return []<class T>(T v) { return (v < 1 ? v : v + 1)[std::bit_width(0u)]; }(Vector{}); }
-      ]] QOPS_CXX_SUFFICES)
-    endblock()
-  endif()
+check_language(CXX)
+if(CMAKE_CXX_COMPILER AND UNIX AND QOPS_CPU)
+  enable_language(CXX)
+  block()
+    set(CMAKE_REQUIRED_FLAGS -std=c++20)
+    check_source_compiles(CXX [[
+      #include <bit>
+      using Vector __attribute__((vector_size(16))) = int;
+      int main() { return []<class T>(T v) { return (v < 1 ? v : v + 1)[std::bit_width(0u)]; }(Vector{}); }
+    ]] QOPS_CXX_SUFFICES)
+  endblock()
 endif()
 if(NOT QOPS_CPU)
   message(STATUS "qops: building without the CPU library")
@@ -34,7 +32,7 @@ else()
 endif()
 
 find_program(QOPS_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
-if(NOT QOPS_CUDA OR (QOPS_CUDA STREQUAL AUTO AND NOT QOPS_NVCC))
+if(NOT QOPS_CUDA OR (QOPS_CUDA STREQUAL AUTO AND NOT (QOPS_NVCC AND CMAKE_CXX_COMPILER)))
   message(STATUS "qops: building without the CUDA library")
 elseif(NOT QOPS_NVCC)
   message(FATAL_ERROR "qops: QOPS_CUDA is ON, but there is no nvcc on the PATH or under CUDA_HOME")
