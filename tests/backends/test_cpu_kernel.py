@@ -1,7 +1,9 @@
 """The C++ kernel, on every instruction set that this processor has."""
 
 import contextlib
+import ctypes
 import os
+import platform
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -33,16 +35,22 @@ def path(request):
 
 
 @contextlib.contextmanager
+def poisoned():
+    """Makes glibc fill what it allocates with 0xFF, which is a NaN in every float type."""
+    mallopt, m_perturb = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0), -6
+    mallopt(m_perturb, 0x100)  # the filler is the complement of the low byte
+    try:
+        yield
+    finally:
+        mallopt(m_perturb, 0)
+
+
+@contextlib.contextmanager
 def only(path):
-    """Runs that path with NaN in every new tensor, and fails a call that reaches the PyTorch path."""
-    previous = torch.are_deterministic_algorithms_enabled()
-    with cpu_kernel.forced(path), pytest.MonkeyPatch.context() as patch:
+    """Runs that path on poisoned memory, and fails a call that reaches the PyTorch path."""
+    with cpu_kernel.forced(path), pytest.MonkeyPatch.context() as patch, poisoned():
         patch.delattr(cpu, "linear")
-        torch.use_deterministic_algorithms(True)  # which makes `empty` fill its result
-        try:
-            yield
-        finally:
-            torch.use_deterministic_algorithms(previous)
+        yield
 
 
 @contextlib.contextmanager
@@ -67,6 +75,15 @@ def weights_read_back(plain):
     """The [N, K] weight as one-hot rows see it: in a batch, and one row at a time."""
     w, rows = pack(plain, torch.float32), torch.eye(plain.codes.shape[1])
     return linear(rows, w).T, torch.stack([linear(row, w) for row in rows], dim=1)
+
+
+@pytest.mark.skipif(
+    (platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64"),
+    reason="PyTorch has another allocator",
+)
+def test_an_unwritten_result_would_show():
+    with poisoned():
+        assert torch.empty(3, 130).isnan().all()
 
 
 @pytest.mark.parametrize("kind", KINDS)
