@@ -5,9 +5,11 @@ given the names of `Given` that it leaves undefined. One that mentions CUDA need
 """
 
 import functools
+import json
 import re
 import shlex
 from pathlib import Path
+from string import Template
 
 import pytest
 import torch
@@ -21,15 +23,21 @@ from tests.lora.adapters import write
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
+writer = pytest.importorskip("tests.checkpoints.writer")
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FOLDERS = {
+PATHS = {
     "float": (SMOLLM, "openai-community/gpt2", "base", "llama"),
     "gptq": ("path/or/hub-id", "my-gptq-checkpoint"),
+    "awq": ("my-awq-checkpoint",),
+    "text": ("prose.txt", "held-out.txt", "data/lee_background.cor"),
+    "chats.jsonl": ("chats.jsonl",),
     "adapter": ("sql", "poetry", "legal", "sql-lora"),
 }
+TEXT = "Some words, and then some more. " * 140
+ELSEWHERE = {"init_device_mesh": "tests/integrations/ranks.py", "StaticCache": "tests/test_decoding.py"}
 NEEDS_GPU = re.compile(r"cuda|--backend (wgmma|mma|triton)|tinygemm|--peers marlin")
 
 
@@ -43,7 +51,15 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", "")
+    lines = Template(lines).safe_substitute(dict(re.findall(r"^(\w+)=(\S+)$", lines, re.MULTILINE)))
     return re.findall(r"(?:^|&& )(?:\.venv/bin/)?qops (.*?) *(?:#.*|&&.*)?$", lines, re.MULTILINE)
+
+
+def sessions(page):
+    """A page's commands, which may build on each other: those that a CPU can run, and the rest."""
+    on_gpu = list(filter(NEEDS_GPU.search, commands(page)))
+    on_cpu = [command for command in commands(page) if command not in on_gpu]
+    return ["\n".join(lines) for lines in (on_cpu, on_gpu) if lines]
 
 
 def each(examples):
@@ -57,24 +73,31 @@ def each(examples):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder, letters = tmp_path_factory.mktemp("files"), tokenizers.pre_tokenizers.ByteLevel
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
+    (folder / "text").write_text(TEXT)
+    (folder / "chats.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": TEXT}]}))
+    sizes = {"hidden": 64, "inner": 128, "num_hidden_layers": 2, "vocab_size": 256}
+    model = writer.tiny(dtype=torch.float32, num_key_value_heads=4, **sizes)
+    model.generation_config.eos_token_id = list(range(0, 256, 4))  # short answers
     model.save_pretrained(folder / "float")
     write(folder / "adapter", model, ["model.layers.0.self_attn.q_proj"])
-    qops.quantize_(model, qops.marlin_int4())
-    model.save_pretrained(folder / "gptq", format="gptq")
+    for name, layer in {"gptq": writer.gptq, "awq": writer.awq}.items():
+        settings = {"quant_method": name, "bits": 4, "group_size": 64}
+        writer.write(folder / name, model, settings, lambda _, n, k, layer=layer: layer(n, k))
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({c: i for i, c in enumerate(sorted(letters.alphabet()))}, [])
     )
     tokenizer.pre_tokenizer, tokenizer.decoder = letters(), tokenizers.decoders.ByteLevel()
-    for name in ("float", "gptq"):
-        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / name)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template="{{ messages[0].content }}"
+    )
+    for name in ("float", "gptq", "awq"):
+        tokenizer.save_pretrained(folder / name)
     return folder
 
 
 @pytest.fixture
 def workspace(files, tmp_path, monkeypatch):
-    for source, names in FOLDERS.items():
+    for source, names in PATHS.items():
         for name in names:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).symlink_to(files / source)
@@ -88,9 +111,7 @@ class Given(dict):
 
     def __init__(self, code):
         self.code, self.device = code, "cuda" if NEEDS_GPU.search(code) else "cpu"
-        self.update(
-            torch=torch, qops=qops, transformers=transformers, name=SMOLLM, path=SMOLLM, text="word " * 900
-        )
+        self.update(torch=torch, qops=qops, transformers=transformers, name=SMOLLM, path=SMOLLM, text=TEXT)
 
     def __missing__(self, name):
         if name in vars(Given):
@@ -113,12 +134,15 @@ class Given(dict):
             qops.quantize_(model, qops.marlin_int4())
         if "pool." in self.code and "AdapterPool" not in self.code:
             self["pool"] = qops.lora.AdapterPool(model)
-            for name in FOLDERS["adapter"]:
+            for name in PATHS["adapter"]:
                 self["pool"].load(name, name)
         return model
 
     def tokenizer(self):
         return transformers.AutoTokenizer.from_pretrained(SMOLLM)
+
+    def texts(self):
+        return [TEXT[:200], TEXT[:300]]
 
     def ids(self):
         return torch.randint(256, (3, 1), device=self.device)
@@ -154,23 +178,28 @@ class Given(dict):
 
 @pytest.mark.parametrize("code", each(functools.partial(blocks, language="python")))
 def test_python(code, workspace):
+    if where := next((file for mark, file in ELSEWHERE.items() if mark in code), None):
+        pytest.skip(f"{where} runs it")
+    if "import peft" in code:
+        pytest.importorskip("peft")
     exec(compile(code, "<example>", "exec"), Given(code))
 
 
-@pytest.mark.parametrize("command", each(commands))
-def test_command(command, workspace, monkeypatch, capsys):
+@pytest.mark.parametrize("session", each(sessions))
+def test_commands(session, workspace, monkeypatch, capsys):
     """Benchmarks run on small shapes and in one process, and on the CPU if they can."""
-    if not NEEDS_GPU.search(command):
+    if not NEEDS_GPU.search(session):
         monkeypatch.setattr(options, "devices", lambda: [torch.device("cpu")])
     for name in shapes.MODELS:
         monkeypatch.setitem(shapes.MODELS, name, shapes.Architecture(128, 128, 2, 1, 64, 1, 128))
-    shape, side = shapes.Shape, 256 if NEEDS_GPU.search(command) else 128
+    shape, side = shapes.Shape, 256 if NEEDS_GPU.search(session) else 128
     monkeypatch.setattr(shapes, "Shape", lambda k, n: shape(side, side))
     monkeypatch.setattr(turns, "run", lambda jobs, _, memory, run=turns.run: run(jobs, 1, memory))
-    with pytest.raises(SystemExit) as exit:
-        main(shlex.split(command))
-    out, err = capsys.readouterr()
-    assert exit.value.code == 0 and out, err
+    for command in session.splitlines():
+        with pytest.raises(SystemExit) as exit:
+            main(shlex.split(command))
+        out, err = capsys.readouterr()
+        assert exit.value.code == 0 and out, f"qops {command}: {err}"
 
 
 @pytest.mark.parametrize("page", PAGES)
