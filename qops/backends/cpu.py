@@ -2,6 +2,7 @@
 
 A block is decoded transposed, as [inputs, channels]. Only whole words then change places, and every later
 pass runs along channels, as the scales do. `dequantize` serves every device, and never waits for one.
+`linear` is for installs that lack the library of `cpu_kernel`.
 """
 
 from collections.abc import Iterator

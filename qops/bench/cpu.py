@@ -26,12 +26,13 @@ class Contender:
     path: str
     prefills_ms: list[float] = field(default_factory=list)
     steps_ms: list[float] = field(default_factory=list)
-    logits: Tensor | None = None  # of the last round
+    logits: Tensor = field(init=False)  # of the last round
 
     @torch.no_grad()
     def run_round(self, ids: Tensor) -> Tensor:
         """Reads a prompt and then the last `STEPS` tokens one by one, as `generate` would."""
-        cache, logits = {cache_keyword(self.model): DynamicCache(config=self.model.config)}, []
+        cache = {cache_keyword(self.model): DynamicCache(config=self.model.config)}
+        logits: list[Tensor] = []
         with cpu_kernel.forced(self.path):
             for tokens in ids.split([ids.shape[1] - STEPS] + [1] * STEPS, dim=1):
                 start = time.perf_counter()

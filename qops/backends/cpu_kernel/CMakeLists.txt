@@ -16,7 +16,7 @@ target_compile_definitions(qops_cpu PRIVATE TORCH_TARGET_VERSION=0x020a000000000
 # The stable ABI's symbols come from the torch that is already loaded, so no path to this one is kept.
 target_link_directories(qops_cpu PRIVATE ${torch_dir}/lib)
 target_link_libraries(qops_cpu PRIVATE torch_cpu)
-install(TARGETS qops_cpu DESTINATION qops COMPONENT cpu)
+install(TARGETS qops_cpu DESTINATION qops)
 
 function(add_path name)
   add_library(tile_${name} OBJECT tile.cpp)
