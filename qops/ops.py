@@ -53,7 +53,7 @@ def linear(
     # The C++ kernel refuses tersely. Explaining only now keeps the checks off the path of a good call.
     _operands(x, *w, bias, token_scales)
     dispatch.choose(x.device)
-    raise refusal
+    raise cuda.typed(refusal)
 
 
 def dequantize(w: PackedWeight) -> Tensor:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qops import dispatch, inductor, ops
+from qops.backends import cuda
 from qops.layout import PackedWeight, pack_tokens, token_width, unpack_tokens
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, check_activations, check_exact_sum, expect
 
@@ -43,7 +44,7 @@ def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     except (RuntimeError, ValueError) as error:
         refusal = error
     _empty_tokens(x, dtype)
-    raise refusal
+    raise cuda.typed(refusal)
 
 
 def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -89,7 +90,7 @@ def _multiply(q: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | N
         refusal = error
     _operands(*arguments)
     dispatch.choose(q.device)
-    raise refusal
+    raise cuda.typed(refusal)
 
 
 class _StraightThrough(torch.autograd.Function):

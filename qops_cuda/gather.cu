@@ -5,17 +5,17 @@
 namespace qops {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kMinThreads = 256, kMaxThreads = 1024;
 constexpr int kWidth = 8;  // columns for each thread: one 16-byte store
 constexpr int kRowLimit = 96 * 1024;
 
 // The grid is (m, pieces of the row). Scattered reads of global memory cost a cycle for each lane, so with
 // `kViaShared` a CTA first copies its whole row to shared memory.
 template <class From, class To, bool kViaShared>
-__global__ void __launch_bounds__(kThreads) gather_columns(const Gather g) {
+__global__ void __launch_bounds__(kMaxThreads) gather_columns(const Gather g) {
   extern __shared__ uint4 shared[];
   const int padded = round_up(g.columns, kBlockInputs),
-            first = (blockIdx.y * kThreads + threadIdx.x) * kWidth;
+            first = (blockIdx.y * blockDim.x + threadIdx.x) * kWidth;
   const From* row = static_cast<const From*>(g.x) + blockIdx.x * g.x_stride;
   if (g.order && first < g.columns) ptx::prefetch_line(g.order + first);
   // Only our own GEMM follows, which reads nothing before its wait, so it may start even before ours.
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads) gather_columns(const Gather g) {
   ptx::wait_for_previous_kernel();
 
   if constexpr (kViaShared) {
-    for (int i = threadIdx.x; i < g.k / kWidth; i += kThreads)
+    for (int i = threadIdx.x; i < g.k / kWidth; i += blockDim.x)
       ptx::copy_16_bytes_if(true, shared + i, row + i * kWidth);
     ptx::commit_copies();
     row = reinterpret_cast<const From*>(shared);
@@ -54,7 +54,11 @@ __global__ void __launch_bounds__(kThreads) gather_columns(const Gather g) {
 }  // namespace
 
 void gather(const Gather& g, Queue queue) {
-  Shape shape{dim3(g.m, ceil_div(g.columns, kThreads * kWidth)), kThreads};
+  // Each piece of a row copies all of it, so only few tokens can afford small pieces.
+  const int needed = round_up(ceil_div(g.columns, kWidth), 32);
+  const bool few = int64_t{g.m} * needed <= 128 * kMinThreads;
+  const int threads = std::min(needed, few ? kMinThreads : kMaxThreads);
+  Shape shape = pass_over_tokens(dim3(g.m, ceil_div(needed, threads)), threads);
   const bool aligned = (reinterpret_cast<uintptr_t>(g.x) / 2 | g.x_stride | g.k) % kWidth == 0;
   if (g.type == Element::kFloat) {
     launch<gather_columns<float, bfloat16, false>>(shape, queue, g);

@@ -24,10 +24,17 @@ void launch_loop(Loop loop, const Gemms& all, const Plan& plan, Queue queue,
   }
 }
 
-Workload workload_of(Loop loop, const Gemms& all, int device) {
+Workload workload_of(Loop loop, const Gemms& all, bool follows_pass, int device) {
   const Gemm& g = all.parts[0];
-  Workload work{loop,           g.format, g.m, {}, g.k, all.gate.is_on(), true, device_at(device)->gpu,
-                batch_invariant};
+  Workload work{.loop = loop,
+                .format = g.format,
+                .m = g.m,
+                .k = g.k,
+                .gated = all.gate.is_on(),
+                .plain_output = true,
+                .gpu = device_at(device)->gpu,
+                .follows_pass = follows_pass,
+                .batch_invariant = batch_invariant};
   for (int part = 0; part < all.count; ++part) {
     work.n[part] = all.parts[part].n;
     work.plain_output &= all.parts[part].has_plain_output();
@@ -67,12 +74,13 @@ std::optional<Loop> choose_loop(int device) {
 }
 
 bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const Allocate& allocate) {
-  const auto plan = plan_for(workload_of(loop, all, queue.device));
+  const bool in_place = source && is_readable_in_place(*source);
+  const auto plan = plan_for(workload_of(loop, all, !in_place, queue.device));
   if (!plan) return false;
   check(cudaSetDevice(queue.device));  // a new thread has no context yet, and tensor maps need one
 
   Gemm& g = all.parts[0];
-  if (source && is_readable_in_place(*source)) {
+  if (in_place) {
     g.x = static_cast<const char*>(source->x);
     g.x_stride = source->x_stride * 2;
   } else if (source) {

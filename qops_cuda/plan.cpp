@@ -42,15 +42,19 @@ int resident(Tile tile, int bytes) {
 }
 
 // The depth of the ring also decides how many CTAs fit on an SM. Room for one more than the grid needs lets
-// the next kernel start early. But then an SM that is idle may take two of that kernel's CTAs, which only a
-// short one can afford; and room for three is never a gain.
+// the next kernel start early. But then two of a grid's CTAs may land on one SM while another idles, which
+// only a short kernel can afford, and which a pass over x makes likely. Room for three is never a gain.
 int usual_stages(const Workload& work, Tile tile, const Plan& plan) {
-  const int stage = stage_layout(tile, work.format).bytes;
+  const FormatInfo format = info(work.format);
+  const bool one_each = plan.clusters <= work.gpu.clusters[plan.split];
+  if (tile.resident > 1 && !one_each) return 4;
   const double instructions =
-      1.0 * plan.cuts[1] * tile.channels() / 8 * std::max(info(work.format).decode_instructions, 14);
-  const bool is_long = instructions > 1.23e6 || (plan.split > 2 && tile.tokens >= 64);
-  const bool alone = tile.resident > 1 && is_long && plan.clusters <= work.gpu.clusters[plan.split];
-  return std::clamp(kSmSharedBytes / (alone ? 2 : 3) / stage + 1, 4, kWgmmaMaxStages);
+      1.0 * plan.cuts[1] * tile.channels() / 8 * (std::max(format.decode_instructions, 14) + tile.tokens / 4);
+  const bool is_long = instructions > 1e6 || (plan.split > 2 && tile.tokens >= 64);
+  // After a gate comes the down projection, which would crowd onto the idle SMs if it fitted nowhere else.
+  const bool alone = tile.resident > 1 && (work.follows_pass || (is_long && !work.gated));
+  return std::clamp(kSmSharedBytes / (alone ? 2 : 3) / stage_layout(tile, work.format).bytes + 1, 4,
+                    kWgmmaMaxStages);
 }
 
 std::optional<Plan> fit_wgmma(const Workload& work, Tile tile, Plan plan, int stages) {
@@ -104,17 +108,20 @@ struct Costs {
   double decode;    // an instruction of the decoder
   double step;      // a fragment's share of the loop around a step of 128 inputs
   double tensor;    // a fragment's product with two 16-bit tokens
-  double l2, dram;  // 64 bytes from L2, and 13 from DRAM
+  double start;     // the tokens that starting a wgmma is worth
+  double l2, busy;  // 64 bytes from L2, and what that adds when all SMs ask
+  double dram;      // 13 bytes from DRAM
   double stall;     // the relative slowdown, times the warps that are there to hide it
   double tile;      // filling and draining the pipeline
   double split;     // meeting the other CTAs
+  double peers;     // and what each two of them add
   double reduce;    // a result on its way through the inbox: with a split, and without
   double local;
   double store;  // a result of a tile that is not the CTA's last
 };
 
-constexpr Costs kWgmmaCosts = {1.5, 12, 0.8, 1.4, 1.0, 0, 5300, 210, 0.22, 0.13, 0.2};
-constexpr Costs kMmaCosts = {2.0, 3.9, 1.2, 0.73, 0.87, 1.9, 2200, 3100, 0.69, 0, 0.21};
+constexpr Costs kWgmmaCosts = {1.82, 2.45, 0.84, 26, 0.71, 1.02, 0.66, 0, 3480, 116, 30, 0.2, 0.11, 0.11};
+constexpr Costs kMmaCosts = {2.0, 3.9, 1.2, 0, 0.73, 0, 0.87, 1.9, 2200, 3100, 0, 0.69, 0, 0.21};
 
 // Of things that overlap, but not perfectly.
 double soft_max(double a, double b, double c = 0) { return std::cbrt(a * a * a + b * b * b + c * c * c); }
@@ -127,24 +134,30 @@ double cycles(const Workload& work, const Plan& plan) {
   // The busiest SM gets `load` CTAs, in `rounds` of those that fit together.
   const double seats =
       work.loop == Loop::kWgmma ? work.gpu.clusters[plan.split] : 1.0 * work.gpu.sms() / plan.split;
-  const double load = std::ceil(plan.token_tiles * plan.channel_tiles / seats);
-  const double together = std::min<double>(load, resident(tile, plan.shared_bytes - kWgmmaBarrierBytes));
-  const double rounds = std::ceil(load / together);
+  const double tiles = 1.0 * plan.token_tiles * plan.channel_tiles, load = std::ceil(tiles / seats);
+  const double room = resident(tile, plan.shared_bytes - kWgmmaBarrierBytes);
+  const double together = std::min(load, room), rounds = std::ceil(load / together);
+  // Where there is room, clusters of an odd size double up on some SMs long before the rest are taken.
+  const double busy = std::min(tiles * plan.split / work.gpu.sms(), 1.0);
+  const bool is_odd_cluster = work.loop == Loop::kWgmma && plan.split > 1 && plan.split % 2 == 1;
+  const double crowding = is_odd_cluster && load == 1 && room > 1 && busy > 0.58 ? 0.43 : 0;
 
   const double fragments = tile.channels() * tile.inputs() / 1024.0;
   const double instructions = f.decode_instructions + (f.scales_sums ? tile.tokens / 8 : 0);
   const double issue = fragments * (c.decode * instructions + c.step * 128 / tile.step);
-  const double tensor = fragments * c.tensor * tile.tokens * f.x_bytes / 4;
+  const double tensor = fragments * c.tensor * (tile.tokens + (tile.batch ? c.start : 0)) * f.x_bytes / 4;
   const double bytes =
       tile.inputs() * (tile.channels() * f.bits / 8.0 + 1.0 * plan.tokens * f.x_bytes / plan.pair);
-  const double stage = soft_max(issue, tensor, c.l2 * bytes / 64) * (1 + c.stall / (tile.warps() * together));
+  const double l2 = (c.l2 + c.busy * busy) * bytes / 64;
+  const double stage = soft_max(issue, tensor, l2) * (1 + c.stall / (tile.warps() * together));
   const double steps = ceil_div(ceil_div(work.k, tile.inputs()), plan.split);
   const double dram = c.dram * channels(work) * work.k * f.bits / 8 / work.gpu.sms() / 13;
 
   const double results = plan.tokens * tile.channels();
   const double end = c.tile + (plan.split > 1 ? c.reduce : c.local) * results;
   const double ends = plan.reduces ? rounds * end : end + (load - 1) * c.store * results;
-  return soft_max(load * steps * stage, dram) + ends + (plan.split > 1 ? c.split : 0);
+  const double meeting = plan.split > 1 ? c.split + c.peers * plan.split * plan.split : 0;
+  return soft_max((load + crowding) * steps * stage, dram) + ends + meeting;
 }
 
 }  // namespace

@@ -27,6 +27,7 @@ struct Workload {
   int gated;
   int plain_output;  // Gemm::has_plain_output
   Gpu gpu;
+  int follows_pass = false;     // a kernel that gathers or quantizes x comes first
   int batch_invariant = false;  // k must be summed in an order that does not depend on m
 
   bool operator==(const Workload&) const = default;

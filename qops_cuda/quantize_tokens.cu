@@ -139,7 +139,8 @@ void launch_for(const TokenQuantization& q, Queue queue) {
   // Few tokens finish soonest with a thread for each piece. Many want small CTAs, several to an SM, so that
   // the loads of one overlap the stores of another.
   const int per_thread = q.m > 128 ? 8 / sizeof(From) : 1;
-  const Shape shape{dim3(q.m), std::min(round_up(ceil_div(q.k, kPieceInputs * per_thread), 32), kMaxThreads)};
+  const int threads = std::min(round_up(ceil_div(q.k, kPieceInputs * per_thread), 32), kMaxThreads);
+  const Shape shape = pass_over_tokens(q.m, threads);
   q.code_type == Element::kInt8 ? launch<quantize_rows<From, true>>(shape, queue, q)
                                 : launch<quantize_rows<From, false>>(shape, queue, q);
 }

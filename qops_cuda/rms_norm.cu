@@ -1,7 +1,7 @@
 // The residual add and RMSNorm between two GEMMs, as _qops::rms_norm defines them.
 //
-// Any compiler could write this kernel, but not its part in dependent launch. It lets the next GEMM start
-// while the last is still running, as if nothing stood between them.
+// Any compiler could write this kernel, but not its part in dependent launch. It is in place before the last
+// GEMM ends, and the next one starts and prefetches its weights while it runs.
 #include "launch.cuh"
 #include "pairs.cuh"
 
@@ -32,8 +32,9 @@ __global__ void __launch_bounds__(kMaxThreads) normalize_rows(const RmsNorm n) {
   auto index = [](int i) -> int { return threadIdx.x + i * blockDim.x; };
   auto at = [](const void* data) { return static_cast<Vector<T>*>(const_cast<void*>(data)); };
   if (threadIdx.x * 8 < vectors) ptx::prefetch_line(at(n.weight) + threadIdx.x * 8);
-  ptx::release_next_kernel();
   ptx::wait_for_previous_kernel();
+  // Any earlier, and the next GEMM would crowd onto the few SMs that the last one leaves idle.
+  ptx::release_next_kernel();
 
   Vector<T> x[kHeld] = {}, residual[kHeld] = {}, weight[kHeld];
 #pragma unroll
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(kMaxThreads) normalize_rows(const RmsNorm n) {
 }  // namespace
 
 void rms_norm(const RmsNorm& n, Queue queue) {
-  const Shape shape{dim3(n.m), round_up(ceil_div(n.k, kWidth * kHeld), 32)};
+  const Shape shape = pass_over_tokens(n.m, round_up(ceil_div(n.k, kWidth * kHeld), 32));
   n.type == Element::kHalf ? launch<normalize_rows<half>>(shape, queue, n)
                            : launch<normalize_rows<bfloat16>>(shape, queue, n);
 }

@@ -67,8 +67,10 @@ inline Tensor empty(std::span<const int64_t> sizes, int32_t dtype, int device) {
   for (int i = std::ssize(sizes) - 2; i >= 0; --i)
     strides[i] = strides[i + 1] * std::max<int64_t>(sizes[i + 1], 1);
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
-                                                  aoti_torch_device_type_cuda(), device, &handle));
+  // The stable ABI logs the exception and drops it. Callers that retry with less look for these first words.
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
+                               aoti_torch_device_type_cuda(), device, &handle))
+    throw std::runtime_error("CUDA out of memory. qops could not allocate a result; PyTorch has logged why");
   return Tensor(handle);
 }
 

@@ -52,6 +52,12 @@ def force(backend: str | None) -> None:
         )
 
 
+def typed(error: Exception) -> Exception:
+    """The error that PyTorch itself would have raised. The stable ABI passes on no type."""
+    is_oom = type(error) is RuntimeError and str(error).startswith("CUDA out of memory.")
+    return torch.OutOfMemoryError(*error.args) if is_oom else error
+
+
 def set_batch_invariant(on: bool) -> None:
     lib = library()
     if not isinstance(lib, str):

@@ -163,3 +163,10 @@ def test_the_bare_op_refuses_parts_that_do_not_fit(loop, name, spoil):
     x, _, w, _ = operands("int4_g64", 5, 128, 256)
     with pytest.raises(ValueError, match=name):
         torch.ops.qops.linear(x, *w._replace(**{name: spoil(getattr(w, name))}), None, None)
+
+
+def test_a_result_too_large_for_the_gpu_is_pytorchs_own_error(loop):
+    x, plain, w, _ = operands("int4_g64", 1, 65536, 64)
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        linear(x.expand(1 << 23, 64), w)
+    assert_linear(linear(x, w), x, plain)
