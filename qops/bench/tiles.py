@@ -21,8 +21,8 @@ from qops.bench.shapes import shapes_named
 from qops.quantize.configs import marlin_int4
 from qops.tensor import MarlinQTensor
 
-# Two layers each of Qwen3-14B, Gemma-2-2B and Phi-3-mini, and three tensor-parallel shards of Llama. The model
-# was fitted to none of them.
+# Two layers each of Qwen3-14B, Gemma-2-2B and Phi-3-mini, and three tensor-parallel shards of Llama.
+# The cost model was fitted to none of them.
 UNSEEN_SHAPES = "5120x7168,17408x5120,2304x18432,9216x2304,3072x9216,3072x3072,4096x1536,3584x4096,8192x2560"
 _SPLITS_AND_PAIRS = ((1, 2), *((split, 1) for split in range(1, 9)))
 _FINALISTS = 2
