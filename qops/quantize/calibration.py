@@ -15,14 +15,13 @@ from torch import Tensor, nn
 from qops.quantize import gptq
 from qops.quantize.batches import read_batches
 from qops.quantize.edits import Edits, commit, edited, trying
+from qops.quantize.hessian import MIN_TOKENS
 from qops.quantize.layers import Layer, is_linear
 from qops.quantize.replay import Replay, find_blocks
 from qops.quantize.smoothing import smooth
 from qops.quantize.stage import Input, Stage
 from qops.scheme import PlainWeight
 from qops.tensor import from_plain
-
-MIN_TOKENS = 64  # what fewer can gain is less than the luck of the rounding
 
 _EMBEDDING = "an embedding shares its weight, so it is rounded to nearest"
 _UNREACHED = "the data never reached it, so it is rounded to nearest"
@@ -106,13 +105,9 @@ class _Job:
 
     def _finish(self, stage: Stage) -> None:
         is_last = stage.block is None and not stage.inputs
-        smoothed = smooth(
-            self.replay.model, stage, [i for i in stage.inputs if i.hessian.tokens >= MIN_TOKENS]
-        )
-        self.latest |= smoothed
+        self.latest = smooth(self.replay.model, stage)
         # Norms and biases. The weights among them are about to be rounded.
-        self.results |= {key: value.cpu() for key, value in smoothed.items() if value.ndim == 1}
-        del smoothed
+        self.results |= {key: value.cpu() for key, value in self.latest.items() if value.ndim == 1}
         while stage.inputs:
             self._solve(stage.inputs.pop(0))
         if is_last or (stage.block is not None and not stage.is_full):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+MIN_TOKENS = 64  # fewer are not used: what they can gain is less than the luck of the rounding
 _TOKENS_AT_A_TIME = 4096  # as float32
 _PANELS = 8
 # The damping that even ample data gets, and the tokens that the belief in equal inputs counts for.
@@ -45,9 +46,10 @@ class Hessian:
             for start in range(0, k, panel):
                 stop = start + panel
                 self.sums[start:stop, :stop].addmm_(tokens[:, start:stop].T, tokens[:, :stop])
-            # Eight coarse projections, a byte each: tokens that differ only by rounding mostly agree.
-            shadows = F.normalize(tokens, dim=1) @ self._directions
-            self._fingerprints.append(shadows.mul_(8).round_().to(torch.int8).view(torch.int64))
+            # Eight coarse projections, a byte each: tokens that differ only by rounding mostly agree. The
+            # root keeps one huge input from making all tokens look alike.
+            shadows = F.normalize(tokens.abs().sqrt_().copysign_(tokens), dim=1) @ self._directions
+            self._fingerprints.append(shadows.mul_(16).round_().to(torch.int8).view(torch.int64))
         if samples:
             stride = -(-len(x) // samples)
             self.samples.append(x[stride // 2 :: stride].clone())

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qops.quantize.edits import Edits, edited, trying
+from qops.quantize.hessian import MIN_TOKENS
 from qops.quantize.layers import is_conv1d, is_linear
 from qops.quantize.stage import Input, Stage
 from qops.scheme import ACTIVATION_DTYPES, round_tokens
@@ -27,21 +28,23 @@ _MIN_GAIN = 0.97  # a smaller one is the sample's noise
 _TOLERANCE = 2**-9  # a sound fold is exact, but for float16's subnormals
 
 
-def smooth(model: nn.Module, stage: Stage, inputs: Sequence[Input]) -> Edits:
+def smooth(model: nn.Module, stage: Stage) -> Edits:
     """Smooths the inputs for which that helps and keeps the model's function. Their Hessians follow."""
     holders = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     own_layers = {layer.module for each in stage.inputs for layer in each.layers}
     expected = functools.cache(stage.outcome)
     edits: Edits = {}
-    for input in inputs:
+    for input in stage.inputs:
         source, takers = input.source, [layer.module for layer in input.layers]
         if source is None or not all(layer.config.smooths_for for layer in input.layers):
+            continue
+        if input.hessian.tokens < MIN_TOKENS or _channels(source) != len(input.hessian.sums):
             continue
         if not (source in own_layers if is_linear(source) else stage.contains(source)):
             continue
         if any(holders[id(p)] > 1 for module in (source, *takers) for p in module.parameters()):
             continue
-        if _channels(source) != len(input.hessian.sums) or (scales := _search(input)) is None:
+        if (scales := _search(input)) is None:
             continue
         # No table of architectures says whether the source scales linearly and feeds nothing else. A trial
         # does, and it doubles every third scale so that a wrong guess cannot pass for rounding.

@@ -87,12 +87,14 @@ class Stage:
 
     def _note_source(self, module: nn.Module, _: Any, y: Any) -> None:
         if isinstance(y, Tensor) and y.ndim:
-            self._latest_of_width[y.shape[-1]] = module
+            self._latest_of_width[y.size(-1)] = module
 
     @torch.inference_mode(False)  # a model may turn it on, and the Hessians are written to later
     @torch.no_grad()
     def _record(self, layer: Layer, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         x = next(iter((*args, *kwargs.values())), None)
+        if isinstance(x, Tensor) and x.is_nested:  # how nn.TransformerEncoder leaves out padding
+            x = torch.cat(x.unbind())
         k = layer.weight.shape[0 if layer.transposed else 1]
         if not (self.contains(module) and isinstance(x, Tensor) and x.shape[-1:] == (k,) and x.numel()):
             return

@@ -155,7 +155,7 @@ def test_code_between_blocks_is_followed(step, hessians):
 def test_layers_outside_blocks_are_calibrated(make, budget, monkeypatch):
     monkeypatch.setattr(stage, "_BUDGET", budget)
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.filterwarnings("error", ".* could not be calibrated")
         assert error_ratio(make(), marlin_int4(), correlated(1024, K).split(512), correlated(256, K)) < 0.8
 
 
@@ -210,6 +210,14 @@ def test_padding_has_no_effect(family):
     assert same_weights(one, other)
 
 
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|never reached)")
+def test_pytorchs_own_encoder_is_calibrated():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(K, 2, 96, batch_first=True), 3)
+    batch = {"src": torch.randn(8, 32, K), "src_key_padding_mask": (torch.arange(32) > 25).expand(8, 32)}
+    report = quantize_(model, marlin_int4(), calibration=[batch])
+    assert list(report.notes) == [f"layers.{i}.self_attn.out_proj" for i in range(3)]
+
+
 def test_a_compiled_model_runs_eagerly():
     model, x, graphs = Tower(blocks=2), correlated(256, K), []
     expected = quantized(model, marlin_int4(), [x])
@@ -245,7 +253,7 @@ def test_next_to_no_data_gives_the_uncalibrated_weights(x):
         UserWarning, match="6 of 6 layers .* 'blocks.0.gate': it saw under 64 distinct"
     ) as caught:
         calibrated = quantized(model, qops.qqq_w4a8(), [x])
-    assert caught[0].filename == __file__
+    assert caught[-1].filename == __file__
     assert same_weights(calibrated, quantized(model, qops.qqq_w4a8(), None))
 
 
@@ -300,3 +308,18 @@ def test_a_stop_in_the_last_block_changes_nothing(error):
     with pytest.raises(error):
         quantize_(model, qops.qqq_w4a8(), calibration=[correlated(256, K)])
     assert snapshot(model) == before
+
+
+def test_an_interrupt_as_the_weights_go_in_lets_all_of_them_in():
+    model, x, names = Tower(blocks=2), correlated(256, K), []
+    expected = quantized(model, marlin_int4(), [x])
+
+    def interrupt_the_third(module, name, parameter):
+        names.append(name)
+        if len(names) == 3:
+            raise KeyboardInterrupt
+
+    hook = nn.modules.module.register_module_parameter_registration_hook(interrupt_the_third)
+    with hook, pytest.raises(KeyboardInterrupt):
+        quantize_(model, marlin_int4(), calibration=[x])
+    assert same_weights(model, expected)

@@ -96,6 +96,10 @@ def test_repeats_and_zeros_are_not_counted_as_tokens():
     assert hessian_of(torch.cat([x, x, 2 * x, torch.zeros(50, 64)])).tokens == 300
 
 
+def test_a_huge_input_does_not_hide_the_differences_between_tokens():
+    assert hessian_of(torch.randn(300, 64).index_fill_(1, torch.tensor(3), 1000)).tokens == 300
+
+
 def test_the_damping_grows_until_the_matrix_factors():
     hessian = hessian_of(correlated(1000, 16))
     hessian.sums[5, 2] = 3 * hessian.sums.max()
