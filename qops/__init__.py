@@ -1,6 +1,7 @@
 """Fast 4- and 8-bit linear layers for PyTorch. The names in `__all__` are the public API."""
 
 from qops import compat as compat
+from qops import integrations as integrations
 from qops import lora as lora
 from qops import lora_ops as lora_ops
 from qops import ops as ops  # registers torch.ops.qops

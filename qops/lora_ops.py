@@ -56,6 +56,8 @@ _MATMUL_AT = (
     "(Tensor(a!) y, Tensor x, Tensor addresses, Tensor starts, Tensor ends, SymInt layer, bool transposed)"
 )
 
+CHECKS: dict[str, Callable[..., None]] = {}  # by op: each refuses bad operands, from their shapes alone
+
 _library = torch.library.Library("qops", "FRAGMENT")
 _private = torch.library.Library("_qops", "FRAGMENT")
 
@@ -279,6 +281,7 @@ def _define(name: str, schema: str, check: Callable[..., None], run: Callable[..
     _library.define(
         f"{name}{schema} -> ()", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
     )
+    CHECKS[name] = check
     _library.impl(name, in_python, "CompositeExplicitAutograd")
     torch.library.register_fake(f"qops::{name}", check, lib=_library)
 

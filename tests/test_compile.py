@@ -97,6 +97,20 @@ def test_spellings_compile_on_strided_input(product, device):
     assert_linear(compiled(x, from_plain(plain, x.dtype)), x, plain)
 
 
+@pytest.mark.parametrize("kind", ["int4_g128", "int4_act_order", "int8_channel", "nvfp4", "qqq_g64"])
+def test_slices_compile(kind, device):
+    w = from_plain(random_plain(kind, N, 136, device=device), torch.bfloat16)
+    x = tokens(5, device)[:, :136]
+
+    def cut(x, w):
+        return x[:, 7:130] @ w[:, 7:130].T, w[3:40, 5::3].dequantize(), w.T.chunk(2)[1].dequantize()
+
+    y, *parts = torch.compile(cut, fullgraph=True, backend="aot_eager")(x, w)
+    expected, *expected_parts = cut(x, w)
+    torch.testing.assert_close(parts, expected_parts, rtol=0, atol=0)
+    torch.testing.assert_close(y, expected, rtol=2**-7, atol=1e-4)  # the sum's order may differ
+
+
 def test_dequantize_compiles():
     w = from_plain(random_plain("nvfp4", N, K), torch.float32)
     compiled = torch.compile(lambda w: w.dequantize(), fullgraph=True, backend="aot_eager")
@@ -140,6 +154,8 @@ def test_export(strict, device):
         torch.export.save(saved, file)
         file.seek(0)
         assert torch.equal(torch.export.load(file).module()(x), model(x))
+    twin = copy.deepcopy(model)
+    assert torch.equal(model.to("cpu", torch.float16)(x.cpu().half()), twin.cpu().half()(x.cpu().half()))
 
 
 @pytest.mark.gpu

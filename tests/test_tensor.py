@@ -15,7 +15,7 @@ from qops.formats.gptq import write_gptq
 from qops.formats.marlin import permute_scales, tile_codes
 from qops.layout import LAYOUT_VERSION
 from qops.tensor import from_plain, to_plain
-from tests.weights import KINDS, assert_linear, random_plain
+from tests.weights import A8_KINDS, KINDS, assert_linear, random_plain
 
 N, K = 70, 200
 
@@ -121,6 +121,27 @@ def test_a_product_over_channels():
     torch.testing.assert_close(F.linear(y, w.T), y @ w.dequantize())
 
 
+def test_a_product_over_channels_keeps_no_dense_weight_for_backward():
+    (w, _), y, kept = weight(dtype=torch.float32), torch.randn(5, N, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
+        x = y @ w
+    assert sum(kept) == w.nbytes
+    torch.testing.assert_close(*(torch.autograd.grad(t.square().sum(), y) for t in (x, y @ w.dequantize())))
+
+
+def test_a_sum_with_a_dense_update_is_dense():
+    (w, _), update = weight(), torch.randn(N, K)
+    assert torch.equal(w + update, w.dequantize() + update)
+    assert torch.equal(torch.add(update.T, w.T, alpha=2), update.T + 2 * w.dequantize().T)
+
+
+@pytest.mark.parametrize("kind", KINDS | A8_KINDS)
+def test_padding_with_zeros_is_exact(kind):
+    w, _ = weight(kind, torch.float32)
+    for each in w, w.T:
+        assert torch.equal(F.pad(each, (0, 3, 0, 60)).dequantize(), F.pad(each.dequantize(), (0, 3, 0, 60)))
+
+
 def test_backprop_through_attention_matches_the_dense_layer():
     layer = nn.TransformerEncoderLayer(64, 4, 96, dropout=0, batch_first=True)
     dense = copy.deepcopy(layer)
@@ -185,6 +206,7 @@ def test_other_ways_to_cut(cut, device):
         lambda w, other: torch.mm(torch.ones(N, N), other.float(), out=w),
         lambda w, other: w[3],
         lambda w, other: w + 1,
+        lambda w, other: F.pad(w, (1, 0)),
         lambda w, other: w @ other.T,
         lambda w, other: w.view(K, N),
         lambda w, other: w.view(torch.int16),

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from qops.lora.layers import Group, Parent
+from qops.lora.layers import Group, Layer, Parent, is_sharded
 from qops.lora.override import Override, overrides
 from qops.lora.routes import Routes
 from qops.quantize.layers import Filter, is_linear, matches
@@ -68,13 +68,22 @@ def siblings(modules: dict[str, Any]) -> list[dict[str, Any]]:
     for name, module in modules.items():
         parent, _, leaf = name.rpartition(".")
         family = next((names for names in _SHARED_INPUTS if re.fullmatch(names, leaf)), None)
-        if family and isinstance(module, nn.Linear):
+        # Each sharded layer wraps its input anew, so it could not tell that a sibling had the same.
+        if family and isinstance(module, nn.Linear) and not is_sharded(module.weight):
             groups[parent, family, module.in_features, module.weight.dtype, module.weight.device][name] = (
                 module
             )
         else:
             groups[name][name] = module
     return list(groups.values())
+
+
+def kind_of(group: dict[str, Any]) -> type[Layer]:
+    if not any(is_sharded(module.weight) for module in group.values()):
+        return Layer
+    from qops.lora.shards import ShardedLayer
+
+    return ShardedLayer
 
 
 def attach(model: nn.Module, groups: list[Group], routes: Routes) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,6 +14,22 @@ from qops.lora.peft import Update
 from qops.lora.routes import Routes, buffer
 from qops.quantize.layers import is_conv1d
 from qops.tensor import MarlinQTensor
+
+
+def is_sharded(t: Any) -> bool:
+    """Whether this is a DTensor. Their module is slow to import, and without it there can be none."""
+    dtensors = sys.modules.get("torch.distributed.tensor")
+    return dtensors is not None and isinstance(t, dtensors.DTensor)
+
+
+def is_quantized(w: Any) -> bool:
+    return isinstance(w.to_local() if is_sharded(w) else w, MarlinQTensor)
+
+
+def dense(w: Any) -> Tensor:
+    """The whole of a weight, in float. All ranks must ask for a sharded one together."""
+    w = w.dequantize() if is_quantized(w) else w
+    return w.full_tensor() if is_sharded(w) else w
 
 
 class Tenant(NamedTuple):
@@ -33,7 +50,8 @@ class Layer(Override):
         self.is_embedding = isinstance(module, nn.Embedding)
         self.transposed = self.is_embedding or is_conv1d(module)
         w, slots = module.weight, group.ranks.shape[1]
-        n, k = reversed(w.shape) if self.transposed else w.shape
+        self.shape = tuple(reversed(w.shape) if self.transposed else w.shape)
+        n, k = self.held_shape()
         rank = -(-max_rank // 8) * 8  # the kernels' fast path wants rows of 16 bytes
         self.max_rank = max_rank
         self.a = buffer(slots, rank, k, dtype=w.dtype, device=w.device)
@@ -41,6 +59,14 @@ class Layer(Override):
         # DoRA's factor for each output, less 1. The last row stays zero: it is the one that NO_SLOT picks.
         self.excess = buffer(slots + 1, n, dtype=torch.float32, device=w.device) if dora else None
         self.dora_slots: set[int] = set()
+
+    def held_shape(self) -> tuple[int, ...]:
+        """How many of the layer's channels and inputs this process holds."""
+        return self.shape
+
+    def held_bias(self) -> Tensor | None:
+        """The bias within this process's output."""
+        return getattr(self.module, "bias", None)
 
     def run(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs:
@@ -53,15 +79,15 @@ class Layer(Override):
             return
         if torch.compiler.is_compiling() or self.dora_slots or (y.is_cuda and _is_capturing(y.device)):
             excess = self.excess[_spread(slots, y.ndim - 1)]
-            bias = getattr(self.module, "bias", None)
+            bias = self.held_bias()
             y.addcmul_(y if bias is None else y - bias.detach(), excess)
 
     def admit(self, update: Update) -> Tenant:
         (rank, k), n = update.a.shape, len(update.b)
-        if (n, k) != (self.b.shape[1], self.a.shape[2]):
+        if (n, k) != self.shape:
             raise ValueError(
                 f"it is for another model: its {self.name} has {k} inputs and {n} outputs, "
-                f"and this one's has {self.a.shape[2]} and {self.b.shape[1]}"
+                f"and this one's has {self.shape[1]} and {self.shape[0]}"
             )
         if rank > self.max_rank:
             raise ValueError(
@@ -79,8 +105,7 @@ class Layer(Override):
             return None
         if self.excess is None:
             raise ValueError("it sets use_dora, and the pool was made with dora=False")
-        w: Tensor = self.module.get_parameter("weight")
-        w = (w.dequantize() if isinstance(w, MarlinQTensor) else w).to(self.excess)
+        w = dense(self.module.weight).to(self.excess)
         with torch.autocast(w.device.type, enabled=False):
             w = torch.addmm(w.T if self.transposed else w, update.b.to(w), update.a.to(w), alpha=update.scale)
         return update.magnitude.to(w) / torch.linalg.vector_norm(w, dim=1) - 1
@@ -109,7 +134,13 @@ class Group:
     """
 
     def __init__(
-        self, modules: dict[str, Any], routes: Routes, slots: int, max_rank: int, dora: bool
+        self,
+        modules: dict[str, Any],
+        routes: Routes,
+        slots: int,
+        max_rank: int,
+        dora: bool,
+        kind: type[Layer],
     ) -> None:
         device = next(iter(modules.values())).weight.device
         self.routes = routes
@@ -117,7 +148,7 @@ class Group:
         self.scales = buffer(len(modules), slots, dtype=torch.float32, device=device)
         self.layers: list[Layer] = []
         for name, module in modules.items():
-            self.layers.append(Layer(name, module, self, max_rank, dora))
+            self.layers.append(kind(name, module, self, max_rank, dora))
         self.reset(may_run_ahead=False)
 
     @property
@@ -151,6 +182,10 @@ class Group:
             )
         self.routes.check(ys[0], first.name)
         if not torch.compiler.is_compiling():
+            if is_sharded(ys[0]):
+                raise ValueError(
+                    f"{first.name} was sharded after its pool was made: close() it and make another"
+                )
             if self.routes.idle and ys[0].is_cpu:  # on a GPU, this call may be captured, or warm up for that
                 return ys
             for y in ys:

@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +15,11 @@ from tqdm import tqdm
 
 from qops.limits import MAX_RANK, MAX_SLOTS
 from qops.lora import attach
-from qops.lora.layers import Group, Layer, Tenant
+from qops.lora.layers import Group, Layer, Tenant, dense, is_quantized
 from qops.lora.override import overrides
 from qops.lora.peft import Adapter, read_adapter
 from qops.lora.routes import NO_SLOT, Routes
 from qops.quantize.layers import is_conv1d
-from qops.tensor import MarlinQTensor
 
 _pools: weakref.WeakSet[AdapterPool] = weakref.WeakSet()
 
@@ -60,7 +60,8 @@ class AdapterPool:
         attach.detach(self._model)  # what a dropped pool left, or what came along with a copy of the model
         self._routes: Routes = Routes({module.weight.device for module in modules.values()})
         self._groups = [
-            Group(group, self._routes, slots, max_rank, dora) for group in attach.siblings(modules)
+            Group(group, self._routes, slots, max_rank, dora, attach.kind_of(group))
+            for group in attach.siblings(modules)
         ]
         self._layers = {layer.name: layer for group in self._groups for layer in group.layers}
         self._slots, self._max_rank = slots, max_rank
@@ -196,11 +197,12 @@ class AdapterPool:
         return tenants
 
 
-def _is_copy(saved: Tensor, w: Tensor) -> bool:
+def _is_copy(saved: Tensor, w: Any) -> bool:
     """Whether `saved` is `w`, but for the rounding of a dtype or of quantization."""
     if saved.shape != w.shape:
         return False
-    if isinstance(w, MarlinQTensor):
+    if is_quantized(w):
         saved = saved.to(w.device, torch.float32)
-        return bool(torch.dist(saved, w.dequantize().float()) <= 0.2 * saved.norm())  # 4 bits cost about 0.1
+        return bool(torch.dist(saved, dense(w).float()) <= 0.2 * saved.norm())  # 4 bits cost about 0.1
+    w = dense(w)
     return torch.allclose(saved.to(w), w, rtol=torch.finfo(torch.bfloat16).eps, atol=1e-7)

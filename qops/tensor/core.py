@@ -7,12 +7,15 @@ dense copy, since a write to that copy would be lost.
 
 from __future__ import annotations
 
+import warnings
+import weakref
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NoReturn, Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdRef
 
 from qops import dispatch, ops, ops_a8
 from qops.formats import awq, gptq, marlin, qqq
@@ -48,6 +51,7 @@ class MarlinQTensor(Tensor):
     scheme: Scheme
     transposed: bool
     is_slice: bool  # a copy that PyTorch takes for a view, so that a write to it must be refused
+    is_blank: bool  # fresh from `empty_like`, so that a scatter may give it other parts
 
     @staticmethod
     def __new__(
@@ -67,6 +71,7 @@ class MarlinQTensor(Tensor):
         self, packed: PackedWeight, scheme: Scheme, transposed: bool = False, is_slice: bool = False
     ) -> None:
         self.packed, self.scheme, self.transposed, self.is_slice = packed, scheme, transposed, is_slice
+        self.is_blank = False
         # Tracers find the inner tensors by attribute name.
         self.__dict__.update(packed._asdict())
 
@@ -152,6 +157,20 @@ class MarlinQTensor(Tensor):
     def is_shared(self) -> bool:
         return self.packed.codes.is_shared()
 
+    def storage(self) -> NoReturn:
+        """safetensors asks for this, and would otherwise fail on a null pointer."""
+        raise TypeError(
+            "a quantized weight has no single storage, so safetensors cannot hold it. Save a model with "
+            "save_pretrained after qops.quantize_, and a PEFT adapter with save_embedding_layers=False"
+        )
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        if mode and isinstance(self, nn.Parameter):
+            warnings.warn(
+                "a quantized weight gets no gradient: leave a layer in float to train it", stacklevel=2
+            )
+        return super().requires_grad_(mode)
+
     # Tensor's own operators would swallow the message of a TypeError.
     def __matmul__(self, other: Any) -> Tensor:
         return matmul(self, other)
@@ -214,6 +233,8 @@ class MarlinQTensor(Tensor):
                 return addmm(*args)
             if func is torch.matmul or func is Tensor.matmul or func is Tensor.__matmul__:
                 return matmul(*args)
+            if func is torch._has_compatible_shallow_copy_type:
+                _prepare_for_swap(args[0])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
@@ -275,6 +296,17 @@ def operand_of(w: Any) -> PackedWeight:
     )
 
 
+def _prepare_for_swap(w: Tensor) -> None:
+    """`Module.to` asks about shallow copies just before it swaps contents, which a weak reference bars.
+
+    `torch.export` leaves some behind, as keys to what it knew of the old contents. Those entries go now, as
+    they would if the tensor had died.
+    """
+    for reference in weakref.getweakrefs(w):
+        if isinstance(reference, WeakIdRef) and reference.__callback__ is not None:
+            reference.__callback__(reference)
+
+
 def _unpickle(version: int, state: dict[str, Any]) -> Tensor:
     """Saved files name this function, so it can neither move nor change its arguments."""
     if version != LAYOUT_VERSION:
@@ -295,6 +327,21 @@ def check_dtype(dtype: torch.dtype) -> None:
         raise TypeError(f"a quantized weight's dtype must be float16, bfloat16 or float32, got {dtype}")
 
 
+class _OverChannels(torch.autograd.Function):
+    """x @ W, which no kernel computes. W is decoded for each pass, and not kept between them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *weight: Any) -> Tensor:
+        *tensors, ctx.weight_type = weight
+        ctx.save_for_backward(*tensors)
+        return x @ ops.dequantize(PackedWeight(*weight))
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> tuple:
+        w = PackedWeight._make([*ctx.saved_tensors, ctx.weight_type])
+        return F.linear(grad_y, ops.dequantize(w)), *(None for _ in w)
+
+
 def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None = None) -> Tensor:
     """x @ W.T + bias, or x @ W + bias without `transpose`, where W is the [N, K] weight that `w` packs."""
     packed = operand_of(w)
@@ -307,8 +354,8 @@ def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None =
         hint = "; pass 8-bit values as qops.QuantizedTokens" * (x.dtype in ACTIVATION_DTYPES.values())
         raise TypeError(f"x has dtype {x.dtype}, but the quantized weight has {packed.extent.dtype}{hint}")
     if not transpose:
-        # No kernel sums over channels. This is the product that a backward pass needs.
-        return F.linear(x, ops.dequantize(packed).t(), bias)
+        y = _OverChannels.apply(x, *packed._replace(extent=packed.extent.to(x.dtype)))
+        return y if bias is None else y + bias
     fused = bias if bias is None or (bias.ndim == 1 and bias.shape[0] != 1) else None
     activations = w.scheme.activations
     if activations is None or (activations == "fp8" and not dispatch.fp8_runs(x.device)):

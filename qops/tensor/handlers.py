@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from qops import ops
-from qops.layout import PackedWeight, pack, select_channels
+from qops.layout import PackedWeight, select_channels
+from qops.tensor import cuts
 from qops.tensor.core import (
     HANDLERS,
     MarlinQTensor,
+    UnsupportedError,
     addmm,
     assemble,
     check_dtype,
     linear,
     matmul,
     parts_of,
-    to_plain,
     unsupported,
 )
 
@@ -53,8 +54,8 @@ def _reshape(w: MarlinQTensor, shape: list[int]) -> MarlinQTensor:
 
 
 def _cut(w: MarlinQTensor, dim: int, index: slice | Tensor) -> PackedWeight:
-    plain = to_plain(w)
-    return pack(plain.channels(index) if _axis(dim) == w.transposed else plain.inputs(index), w.dtype)
+    take = cuts.take_channels if _axis(dim) == w.transposed else cuts.take_inputs
+    return take(w.packed, w.scheme, index)
 
 
 def _slice(
@@ -83,6 +84,14 @@ def _index(w: MarlinQTensor, indices: list[Tensor | None]) -> MarlinQTensor:
     return _index_select(w, *given[0])
 
 
+def _pad(w: MarlinQTensor, pad: list[int], value: float = 0) -> MarlinQTensor:
+    left, right, top, bottom = (*pad, 0, 0, 0, 0)[:4]
+    if value or left or top or min(right, bottom) < 0:
+        raise unsupported("padding other than with zeros at the end")
+    channels, inputs = (right, bottom) if w.transposed else (bottom, right)
+    return MarlinQTensor(cuts.pad(w.packed, w.scheme, channels, inputs), w.scheme, w.transposed)
+
+
 def _embedding(w: MarlinQTensor, ids: Tensor, *_: Any) -> Tensor:
     """Decodes the rows that are looked up. The other arguments bear only on the weight's gradient."""
     if w.transposed:
@@ -105,7 +114,9 @@ def _to_copy(w: MarlinQTensor, *, dtype: torch.dtype | None = None, **options: A
 
 def _empty_like(w: MarlinQTensor, *, dtype: torch.dtype | None = None, **options: Any) -> MarlinQTensor:
     # Zeros, since kernels use `order` as addresses.
-    return _map_parts(w, lambda t: aten.zeros_like(t, **options), dtype)
+    blank = _map_parts(w, lambda t: aten.zeros_like(t, **options), dtype)
+    blank.is_blank = True
+    return blank
 
 
 def _storage_format(w: MarlinQTensor) -> str:
@@ -135,8 +146,22 @@ def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor
     return target
 
 
-def _equal(*pair: Tensor) -> bool:
-    return torch.equal(*(t.dequantize() if isinstance(t, MarlinQTensor) else t for t in pair))
+def _dense(t: Tensor) -> Tensor:
+    return t.dequantize() if isinstance(t, MarlinQTensor) else t
+
+
+def _add(a: Tensor, b: Tensor, *, alpha: float = 1) -> Tensor:
+    """The weight plus an update of its own shape, as a new dense tensor. DoRA takes the norms of this."""
+    if getattr(a, "shape", None) != getattr(b, "shape", None):
+        raise unsupported("a sum with anything but a tensor of its shape")
+    return torch.add(_dense(a), _dense(b), alpha=alpha)
+
+
+def _refuse_update(*_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError(
+        "a quantized weight cannot be added to in place, since rounding would erase a small update. To merge "
+        "an adapter, dequantize() the weights first; qops.lora.AdapterPool serves one without a merge"
+    )
 
 
 HANDLERS |= {
@@ -147,7 +172,9 @@ HANDLERS |= {
     aten.addmm.default: addmm,
     aten.dequantize.self: MarlinQTensor.dequantize,
     aten.embedding.default: _embedding,
-    aten.equal.default: _equal,
+    aten.equal.default: lambda a, b: torch.equal(_dense(a), _dense(b)),
+    aten.add.Tensor: _add,
+    aten.add_.Tensor: _refuse_update,
     aten.alias.default: _view,
     aten.detach.default: _view,
     aten.t.default: lambda w: _view(w, transpose=True),
@@ -159,6 +186,7 @@ HANDLERS |= {
     aten.split_with_sizes.default: _split,
     aten.index_select.default: _index_select,
     aten.index.Tensor: _index,
+    aten.constant_pad_nd.default: _pad,
     aten.clone.default: _to_copy,
     aten._to_copy.default: _to_copy,
     aten.empty_like.default: _empty_like,
