@@ -56,5 +56,6 @@ def test_one_install_brings_all_that_the_package_imports():
         re.match(r"\w+", line)[0] for lines in (project["dependencies"], *extras.values()) for line in lines
     }
     known = declared | sys.stdlib_module_names | {"qops", "huggingface_hub"}  # which comes with transformers
-    core = [source for source in SOURCES if source != "qops/bench/peers.py"]  # it times whatever is installed
+    guests = "qops/bench/peers.py", "qops/integrations/torchao.py"  # these serve whatever is installed
+    core = [source for source in SOURCES if source not in guests]
     assert {(a, name) for a in core for name in imports(a) if name.partition(".")[0] not in known} == set()

@@ -91,6 +91,7 @@ PRODUCTS = {
     "on the left": lambda x, w: (w @ x.T).T.contiguous(),
     "vectors": lambda x, w: torch.stack([torch.mv(w, row) for row in x]),
     "strided batch": lambda x, w: (x.expand(2, 3, -1, -1).transpose(0, 1) @ w.T)[1, 1],
+    "bmm": lambda x, w: torch.bmm(x[:, None], w.expand(5, -1, -1).mT)[:, 0],
     "data": lambda x, w: F.linear(x, w.data.T.T.view(N, -1)),
 }
 

@@ -1,6 +1,7 @@
 """The weight tensor: `core` holds the class and its products, and `handlers` all else that it can do."""
 
-from qops.tensor import collectives as collectives  # these two register their handlers
+from qops.tensor import batches as batches  # these three register their handlers
+from qops.tensor import collectives as collectives
 from qops.tensor import handlers as handlers
 from qops.tensor.core import MarlinQTensor, UnsupportedError, from_plain, to_plain
 from qops.tensor.tokens import QuantizedTokens

@@ -120,11 +120,11 @@ def a_rank_holds_its_share_and_reduces_once(mesh, folder):
 def modes_and_gradients(mesh, folder):
     whole, x = mlp("int4_act_order"), torch.randn(2, 3, 72, requires_grad=True)
     sharded = shard(whole, mesh)
-    assert_near(*(torch.autograd.grad(m(x).square().sum(), x)[0] for m in (sharded, whole)))
+    for view in lambda x: x, lambda x: x.view(6, -1), lambda x: x[:, -1:], lambda x: x[None].transpose(1, 2):
+        assert_near(*(torch.autograd.grad(m(view(x)).square().sum(), x)[0] for m in (sharded, whole)))
+        with torch.inference_mode():
+            assert_near(sharded(view(x.detach())), whole(view(x.detach())))
     x = x.detach()
-    with torch.inference_mode():
-        for each in x, x[0], x.transpose(0, 1):
-            assert_near(sharded(each), whole(each))
     with torch.autocast("cpu", torch.bfloat16):
         assert_near(sharded(x), whole(x), 0.02)
     assert_near(sharded.bfloat16()(x.bfloat16()), whole.bfloat16()(x.bfloat16()), 0.02)
@@ -132,7 +132,7 @@ def modes_and_gradients(mesh, folder):
 
 @case
 def compiled_code_keeps_schemes_apart(mesh, folder):
-    x = torch.randn(5, 72)
+    x = torch.randn(5, 3, 72)[:, 1:]
     for kind in "int4_act_order", "int8_g32":
         whole = mlp(kind)
         torch.compiler.reset()
