@@ -109,8 +109,7 @@ def assert_linear(y, x, plain, bias=None, token_scales=None, compute_dtype=None)
     With u the unit roundoff, a term x * w is off by at most 3u of its size (x, the scale and the weight may
     each be rounded), and these errors add up like a random walk, except that a group shares its scale. Four
     times u times the terms' 2-norm is over 5 standard deviations. The result's and the bias's own rounding
-    come on top, and float32 accumulation adds a walk of sqrt(K) steps, each as large as a partial sum, which
-    wanders by the norm on its way to the product.
+    come on top, and float32 accumulation adds a walk of sqrt(K) steps.
     """
     u = torch.finfo(compute_dtype or x.dtype).eps / 2
     w, size = exact_terms(plain)
@@ -118,8 +117,7 @@ def assert_linear(y, x, plain, bias=None, token_scales=None, compute_dtype=None)
     bias = torch.zeros((), device=x.device) if bias is None else bias.double()
     ref = x.double() @ w.T * tokens + bias
     norm = (x.double().square() @ size.square().T).sqrt() * abs(tokens)
-    accumulation = 2**-23 * w.shape[1] ** 0.5 * (norm + (ref - bias).abs())
-    bound = 4 * u * norm + accumulation + 2 * u * (ref.abs() + bias.abs())
+    bound = (4 * u + 2**-23 * w.shape[1] ** 0.5) * norm + 2 * u * (ref.abs() + bias.abs())
     bound = bound + torch.finfo(x.dtype).smallest_normal * u * 2
     assert_within(y, ref, bound, x.dtype)
 
