@@ -73,7 +73,7 @@ def _lora(op: Any, args: tuple, kwargs: dict[str, Any]) -> None:
 
     def local(operand: str, t: Tensor, names: list[Name] | None = None) -> Tensor:
         names = names or _names(operand, t.ndim)
-        wanted = [Shard(names.index(name)) if name in names else Replicate() for name in split]
+        wanted: list[Placement] = [Shard(names.index(n)) if n in names else Replicate() for n in split]
         if operand == "v":
             wanted = [Partial() if passed else each for each, passed in zip(wanted, passes, strict=True)]
         return _local(t, mesh, wanted)
@@ -116,11 +116,13 @@ def _hash_with_shard(self: DTensor) -> str:
     return _hash(self) + (shard._stable_hash_for_caching() if isinstance(shard, MarlinQTensor) else "")
 
 
-if _hash := getattr(DTensor, "_stable_hash_for_caching", None):
+_hash: Any = getattr(DTensor, "_stable_hash_for_caching", None)
+if _hash is not None:
     DTensor._stable_hash_for_caching = _hash_with_shard  # type: ignore[method-assign]
 
 # `register_sharding` would not do: it may move an output to suit the inputs, and the update would be lost.
-DTensor._op_dispatcher._custom_op_handlers |= {
+_handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers
+_handlers |= {
     torch.ops.aten.linear.default: _linear,
     torch.ops.aten.dequantize.self: _dequantize,
     **{getattr(torch.ops.qops, name).default: _lora for name in _SUMMED},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from typing import Any
 
 from torch import nn
 from torchao.core.config import AOBaseConfig
@@ -23,7 +24,7 @@ def _quantize(module: nn.Module, config: Config, *, parameter_name: str = "weigh
     return module
 
 
-def _register(kind: type) -> None:
+def _register(kind: Any) -> None:
     """torchao looks a handler up by the exact type."""
     register_quantize_module_handler(kind)(_quantize)
     for subclass in kind.__subclasses__():
