@@ -78,6 +78,8 @@ IN_CUDA = {
 def test_each_tile_of_the_gemm(tally, loop, kind, dtype, n, k, rng):
     torch.manual_seed(rng.getrandbits(32))
     plain = random_plain(kind, n, k, dtype, "cuda")
+    if kind.startswith("fp8"):  # their smallest would be subnormal in fp16, which shows where k is 1 or 2
+        plain.scales.mul_(64)
     w, check = pack(plain, dtype), check_16_bits if kind in KINDS else check_8_bits
     for tile, name in enumerate(cuda.tile_names(loop)):
         m = rng.randint(1, 3 * int(name.split("x")[0]))
