@@ -102,8 +102,8 @@ std::optional<Plan> lay_out(const Workload& work, Plan plan, const Tuning& tunin
   return {};
 }
 
-// Costs in cycles of one SM, fitted to a sweep on an H100 (docs/performance.md). A fragment is 16 channels by
-// 16 inputs on each of the SM's four schedulers.
+// Costs in cycles of one SM, fitted to a sweep like that of qops/bench/tiles.py on an H100. A fragment is 16
+// channels by 16 inputs on each of the SM's four schedulers.
 struct Costs {
   double decode;    // an instruction of the decoder
   double step;      // a fragment's share of the loop around a step of 128 inputs
