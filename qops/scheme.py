@@ -77,6 +77,11 @@ class Scheme:
         return 1 if self.group_size == PER_CHANNEL else -(-k // self.group_size)
 
 
+def sum_dtype(x: Tensor) -> torch.dtype:
+    """What a matmul must sum in. A BLAS's long chains would cost a float32 result its last bits."""
+    return torch.float64 if x.is_cpu and x.dtype == torch.float32 else torch.float32
+
+
 def sums_exactly(weight_type: str, groups: int) -> bool:
     """Whether a channel's product with int8 activations is a single int32 sum."""
     return weight_type == "qqq" or groups == 1

@@ -13,7 +13,15 @@ from torch import Tensor
 
 from qops.backends import invariance
 from qops.layout import BLOCK_K, PackedWeight, pack_tokens, unpack_tokens
-from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, round_tokens, saturate_, scale_values, sums_exactly
+from qops.scheme import (
+    PER_CHANNEL,
+    WEIGHT_TYPES,
+    round_tokens,
+    saturate_,
+    scale_values,
+    sum_dtype,
+    sums_exactly,
+)
 
 # Weights decoded at a time: few enough for a CPU's cache, and enough on a GPU to hide the launches.
 _CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 24
@@ -21,14 +29,15 @@ _EXACT_COLUMNS = 1024  # float32 sums this many products of int8 values without 
 
 
 def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor | None) -> Tensor:
-    inputs = x.float() if w.order is None else F.pad(x.float(), (0, 1))[:, w.order]
+    wide = sum_dtype(x)
+    inputs = x.to(wide) if w.order is None else F.pad(x.to(wide), (0, 1))[:, w.order]
     y = inputs.new_zeros(len(x), w.extent.shape[0])
     # Each block is a pass over y, so more tokens want fewer blocks.
     for columns, block in _blocks(w, min_columns=min(invariance.tile_rows(len(x)), 512)):
         if invariance.required:
-            y += invariance.matmul(inputs[:, columns], block)
+            y += invariance.matmul(inputs[:, columns], block.to(wide))
         else:
-            y.addmm_(inputs[:, columns], block)
+            y.addmm_(inputs[:, columns], block.to(wide))
     if token_scales is not None:
         y *= token_scales[:, None]
     if bias is not None:

@@ -1,4 +1,4 @@
-"""The definition of the ops in plain PyTorch, on any device: unpack, dequantize, multiply in float32."""
+"""The definition of the ops in plain PyTorch, on any device: unpack, dequantize, multiply."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qops.backends.invariance import matmul
 from qops.layout import PackedWeight, pack_tokens, unpack, unpack_tokens
-from qops.scheme import round_tokens
+from qops.scheme import round_tokens, sum_dtype
 
 
 def dequantize(w: PackedWeight, dtype: torch.dtype) -> Tensor:
@@ -15,7 +15,7 @@ def dequantize(w: PackedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor | None) -> Tensor:
-    y = matmul(x.float(), dequantize(w, torch.float32).t())
+    y = matmul(x.to(sum_dtype(x)), dequantize(w, torch.float32).t().to(sum_dtype(x)))
     if token_scales is not None:
         y *= token_scales[:, None]
     if bias is not None:

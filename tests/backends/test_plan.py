@@ -35,7 +35,7 @@ def test_choices_on_hopper():
 4096x28672, m=100: 128x256x128, split 1, 4 stages, paired
 4096x28672, m=4096: 256x128x64, split 1, 4 stages, paired
 14336x4096, m=1: 8x64x512, split 2, 4 stages
-14336x4096, m=24: 32x64x256, split 2, 4 stages
+14336x4096, m=24: 32x64x256, split 2, 5 stages
 14336x4096, m=100: 128x192x128, split 5, 4 stages
 14336x4096, m=4096: 256x128x64, split 1, 4 stages, paired
 576x1536, m=1: 16x64x256, split 3, 5 stages
