@@ -86,7 +86,12 @@ class Bench:
         """Compiling a whole model is slow, so each such run is a job, and comes first."""
         groups = [[run] for run in runs if run[0] == WHOLE] + [[run for run in runs if run[0] != WHOLE]]
         return [
-            Job(name, functools.partial(self._measure, name, group), self._bytes(name, group))
+            Job(
+                name,
+                functools.partial(self._measure, name, group),
+                self._bytes(name, group),
+                _queued_seconds(name, group),
+            )
             for group in filter(None, groups)
             for name in contenders
         ]
@@ -154,6 +159,13 @@ class Bench:
         if self.profile and contender == "qops" and mode == WHOLE:
             yield TURN
             yield Profile(f"{contender}, {mode}, {case}\n{_profile(step, self.device)}\n")
+
+
+def _queued_seconds(contender: str, runs: Sequence[tuple[str, Case]]) -> float:
+    """A generous bound on one step. tinygemm takes half a millisecond for each token of an 8B model."""
+    return 0.1 + max(case.batch * case.tokens for _, case in runs) * (
+        1e-3 if contender == "tinygemm" else 1e-4
+    )
 
 
 def _convert(reference: Any, contender: str) -> Any:

@@ -16,13 +16,13 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 TURN = None
-_DRAIN_SECONDS = 0.1  # for the kernels that a suspended job has already launched
 
 
 class Job(NamedTuple):
     name: str
     work: Callable[[], Iterator[Any]]  # goes to another process by pickle
     nbytes: int  # about the most memory that it takes
+    queued_seconds: float = 0.1  # how long the kernels that it has launched may run once it is suspended
 
 
 class Crash(NamedTuple):
@@ -56,7 +56,7 @@ def run(jobs: Sequence[Job], processes: int, memory: float) -> Iterator[Any]:
             job, process = running[pipe]
             try:
                 while (result := pipe.recv()) is TURN:
-                    with _suspended([other.pid for _, other in running.values() if other is not process]):
+                    with _suspended([other for other in running.values() if other[1] is not process]):
                         pipe.send(TURN)
                         pipe.poll(None)
             except (EOFError, ConnectionError):
@@ -88,10 +88,11 @@ def _serve(job: Job, pipe: Connection) -> None:
 
 
 @contextlib.contextmanager
-def _suspended(pids: Sequence[int]) -> Iterator[None]:
+def _suspended(running: Sequence[tuple[Job, Any]]) -> Iterator[None]:
+    pids = [process.pid for _, process in running]
     try:
         _signal(pids, signal.SIGSTOP)
-        time.sleep(_DRAIN_SECONDS)
+        time.sleep(max((job.queued_seconds for job, _ in running), default=0))
         yield
     finally:
         _signal(pids, signal.SIGCONT)
