@@ -54,7 +54,8 @@ def test_one_graph_with_a_gate_serves_every_m(device, as_on_hopper):
 
 def test_training(device):
     model, x = qkv(device, bias=True), tokens(5, device=device).requires_grad_()
-    got, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), x)
+    # From a warm cache, the backward pass's code comes too.
+    got, (code, *_) = run_and_get_code(torch.compile(model, fullgraph=True), x)
     assert calls_in(code) == "linear_many"
     assert_same(got, model(x))
     grads = [torch.randn_like(y) for y in got]

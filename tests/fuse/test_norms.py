@@ -115,6 +115,7 @@ def test_compiled_for_every_m_with_adapters(device, tmp_path):
 def test_training_keeps_the_norm_for_its_backward_pass():
     model, x = Model(block, layer(K), Norm(llama), layer()), tokens(5).requires_grad_()
     torch.compiler.reset()
-    y, (code,) = run_and_get_code(torch.compile(model, fullgraph=True), x)
+    # From a warm cache, the backward pass's code comes too.
+    y, (code, *_) = run_and_get_code(torch.compile(model, fullgraph=True), x)
     assert_near(*(torch.autograd.grad(z.square().sum(), x)[0] for z in (y, model(x))))
     assert calls_in(code) == "linear linear"
