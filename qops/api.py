@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from qops.checkpoints import make_savable
+from qops.checkpoints import make_savable, mark_smoothed
+from qops.quantize.calibration import SMOOTHED
 from qops.quantize.layers import Configs, Filter
 from qops.quantize.model import quantize_model
 from qops.quantize.report import Report
@@ -34,4 +35,6 @@ def quantize_(
     """
     report = quantize_model(model, config, filter_fn, calibration)
     make_savable(model)
+    if any(method.endswith(SMOOTHED) for method in report.quantized.values()):
+        mark_smoothed(model)
     return report

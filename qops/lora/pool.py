@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from qops.checkpoints import is_smoothed
 from qops.limits import MAX_RANK, MAX_SLOTS
 from qops.lora import attach
 from qops.lora.layers import Group, Layer, Tenant, dense, is_quantized
@@ -100,6 +102,12 @@ class AdapterPool:
             tenants = self._admit(read_adapter(os.fspath(path), subfolder, revision))
         except ValueError as error:
             raise ValueError(f"cannot load {name!r} from {path}: {error}") from None
+        if is_smoothed(self._model):
+            warnings.warn(
+                f"the model was smoothed, so {name!r} fits only if it was trained on this very model. "
+                "For an adapter of the float model, calibrate with smooth=False",
+                stacklevel=3,
+            )
         with self._lock:
             slot = self._free_slot(name)
             try:

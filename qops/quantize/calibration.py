@@ -23,6 +23,7 @@ from qops.quantize.stage import Input, Stage
 from qops.scheme import PlainWeight
 from qops.tensor import from_plain
 
+SMOOTHED = "smoothed, calibrated"
 _EMBEDDING = "an embedding shares its weight, so it is rounded to nearest"
 _UNREACHED = "the data never reached it, so it is rounded to nearest"
 _TOO_FEW = f"it saw under {MIN_TOKENS} distinct tokens, so it is rounded to nearest"
@@ -120,7 +121,7 @@ class _Job:
             return
         for layer in input.layers:
             is_smoothed = (layer.module, "weight") in self.latest
-            self.methods[layer.name] = "smoothed, calibrated" if is_smoothed else "calibrated"
+            self.methods[layer.name] = SMOOTHED if is_smoothed else "calibrated"
         if hessian.is_singular():
             self.notes |= dict.fromkeys(names, _SINGULAR)
         importance, factor = hessian.importance(), hessian.factor()

@@ -1,8 +1,12 @@
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 
-from qops import marlin_int4, qqq_w4a8, quantize_, w4a8_fp8
+from qops import from_pretrained, marlin_int4, qqq_w4a8, quantize_, w4a8_fp8
+from qops.lora import AdapterPool
+from tests.lora.adapters import write
 from tests.quantize.test_calibration import Block, K, Tower, quantized
 from tests.quantize.test_model import language_model
 
@@ -54,6 +58,22 @@ def test_the_report_names_the_smoothed_layers():
     add_outliers(model.norm, model.gate, model.up)
     report = quantize_(model, w4a8_fp8(32), calibration=[torch.randn(512, K)])
     assert report.quantized["gate"] == "int4, groups of 32, fp8 activations, smoothed, calibrated"
+
+
+@pytest.mark.filterwarnings("error:the model was smoothed")
+@pytest.mark.parametrize("smooth", [True, False])
+def test_a_pool_warns_of_a_smoothed_model_before_and_after_it_is_saved(smooth, tmp_path):
+    model = language_model("llama")
+    block = model.base_model.layers[0]
+    add_outliers(block.post_attention_layernorm, block.mlp.gate_proj, block.mlp.up_proj)
+    write(tmp_path / "sql", model, ["model.layers.0.mlp.up_proj"])
+    quantize_(model, qqq_w4a8(32, smooth=smooth), calibration=[torch.randint(100, (8, 48))])
+    model.save_pretrained(tmp_path / "model")
+    for base in model, from_pretrained(tmp_path / "model"):
+        pool = AdapterPool(base)
+        with pytest.warns(match="smoothed, so 'sql' fits only") if smooth else contextlib.nullcontext():
+            pool.load("sql", tmp_path / "sql")
+        assert pool.names == ["sql"]
 
 
 class PostNorm(Block):
