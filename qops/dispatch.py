@@ -135,6 +135,17 @@ def a8_backend(device: torch.device) -> ModuleType:
 
 
 @functools.cache
+def _dequantize_module(device: torch.device, forced: str | None) -> ModuleType:
+    portable = forced not in ("cpu", "reference") and not obstacle("triton", device)
+    return importlib.import_module(f"qops.backends.{'triton_decode' if portable else 'cpu'}")
+
+
+def dequantize_backend(device: torch.device) -> ModuleType:
+    """The module that decodes a whole weight. All give the same bits, so none is ever refused."""
+    return _dequantize_module(device, _forced)
+
+
+@functools.cache
 def _lora_module(device: torch.device, forced: str | None) -> ModuleType:
     name, _ = choose(device)
     if name not in cuda.LOOPS:

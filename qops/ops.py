@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qops import dispatch, inductor
-from qops.backends import cpu, cpu_kernel, cuda
+from qops.backends import cpu_kernel, cuda
 from qops.layout import PackedWeight
 from qops.scheme import FLOAT_DTYPES, expect
 
@@ -102,7 +102,7 @@ def _linear_fake(x: Tensor, *rest: Any) -> Tensor:
 def _dequantize(*weight: Any) -> Tensor:
     w = PackedWeight(*weight)
     w.check()
-    return cpu.dequantize(w, w.extent.dtype)
+    return dispatch.dequantize_backend(w.codes.device).dequantize(w, w.extent.dtype)
 
 
 def _dequantize_fake(extent: Tensor, *_: Any) -> Tensor:

@@ -1,4 +1,4 @@
-set(formats Int4 Int4Fine Int4Offset Int4Wide Int8 Int8Wide Fp8 Fp8Wide Nvfp4 Mxfp4 Qqq ChannelA8 GroupA8 GroupFp8) # as in formats.h
+set(formats Int4 Int4Fine Int4Mixed Int4Offset Int4Wide Int8 Int8Wide Fp8 Fp8Wide Nvfp4 Mxfp4 Qqq ChannelA8 GroupA8 GroupFp8) # as in formats.h
 
 # Architectures: TORCH_CUDA_ARCH_LIST, else the local GPUs, else one for each family.
 set(wanted "$ENV{TORCH_CUDA_ARCH_LIST}")

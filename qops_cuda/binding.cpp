@@ -204,10 +204,14 @@ int qops_describe_tile(int loop, int index, int (*sizes)[3]) {
   return 1;
 }
 
-void qops_plan(int loop, int m, int n, int k, const qops::Gpu* gpu, qops::Tuning* choice) {
-  const qops::Plan plan =
-      qops::make_plan({qops::Loop(loop), qops::Format::kInt4, m, {n}, k, false, true, *gpu}, {}).value();
-  *choice = {.tile = plan.tile, .split = plan.split, .stages = plan.stages, .pair = plan.pair};
+// Describes the head or the tail. Returns 0 if there is no such launch.
+int qops_plan(int loop, int m, int n, int k, const qops::Gpu* gpu, int is_tail, qops::Tuning* choice) {
+  const auto [head, tail] =
+      qops::make_schedule({qops::Loop(loop), qops::Format::kInt4, m, {n}, k, false, true, *gpu}, {}).value();
+  const auto plan = is_tail ? tail : head;
+  if (plan)
+    *choice = {plan->tile, plan->split, plan->stages, plan->prefetch, plan->pair, plan->channel_tiles};
+  return plan.has_value();
 }
 
 }  // extern "C"

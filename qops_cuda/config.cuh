@@ -10,8 +10,9 @@ namespace qops {
 
 // In the order of Format.
 template <class T>
-using Decoders = std::tuple<Int4Decoder<T>,                        // kInt4
-                            Int4Decoder<T>,                        // kInt4Fine
+using Decoders = std::tuple<ScaleDecoder<T, Nibbles<T>>,           // kInt4
+                            ScaleDecoder<T, Nibbles<T>>,           // kInt4Fine
+                            MixedDecoder,                          // kInt4Mixed
                             OffsetDecoder<T>,                      // kInt4Offset
                             WideDecoder<T, Integers<T, 4>, true>,  // kInt4Wide
                             ScaleDecoder<T, Integers<T, 8>>,       // kInt8
@@ -63,6 +64,8 @@ void with_config(Element activation, int tile, F f) {
   constexpr auto kIndices = std::make_integer_sequence<int, tiles_of(kLoop).size()>{};
   if constexpr (info(kFormat).x_bytes == 1) {
     for_type.template operator()<kFormat == Format::kGroupFp8 ? Element::kE4m3 : Element::kInt8>(kIndices);
+  } else if constexpr (kFormat == Format::kInt4Mixed) {
+    for_type.template operator()<Element::kBFloat16>(kIndices);
   } else if (activation == Element::kHalf) {
     for_type.template operator()<Element::kHalf>(kIndices);
   } else {

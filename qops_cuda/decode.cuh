@@ -51,10 +51,13 @@ QOPS_DEVICE uint32_t zeros_under(Entries zeros) {
                             zeros.type == Element::kByte ? 0x4140 : 0x4545);
 }
 
-// code - zero, exactly.
+// The next three give a code's exact value, times 2^-kDeficit.
+
+// code - zero.
 template <class T, int kBits>
 class Integers {
  public:
+  static constexpr int kDeficit = 0;
   Integers() = default;
   QOPS_DEVICE explicit Integers(Entries zeros) {
     const uint32_t zero = zeros_under<kIntegerBase<T>, 1 << (kBits - 1)>(zeros);
@@ -69,8 +72,41 @@ class Integers {
   Pair<T> zero_;
 };
 
+// Integers<T, 4> with one shift a word in place of three: odd nibbles stay where they are, 16 times too
+// large, and the subtraction of the zero point becomes an fma that also divides.
+//
+// In bf16 such a nibble reaches the exponent. It then goes under no bias at all, since the subnormals and the
+// first binade are evenly spaced; but no bf16 is large enough to bring it back up by more than 2^127. So
+// there the values come out as quarters.
+template <class T>
+class Nibbles {
+ public:
+  static constexpr int kDeficit = kIsHalf<T> ? 0 : 2;
+  Nibbles() = default;
+  QOPS_DEVICE explicit Nibbles(Entries zeros)
+      : even_zero_(as_pair<T>(zeros_under<kEvenBase, 8>(zeros))),
+        odd_minus_zero_(__hsub2_rn(as_pair<T>(kBaseGap), even_zero_)) {}
+
+  QOPS_DEVICE Pair<T> value(uint32_t word, int i, int row) const {
+    word >>= i / 2 * 8;
+    if (i % 2 == 0)
+      return __hsub2_rn(as_pair<T>(ptx::and_xor<twice(0x0f), kEvenBase>(word)), of_row(even_zero_, row));
+    return __hfma2(as_pair<T>(ptx::and_xor<twice(0xf0), kOddBase>(word)), as_pair<T>(kOddFactor),
+                   of_row(odd_minus_zero_, row));
+  }
+
+ private:
+  static constexpr uint32_t kEvenBase = power_of_two_bits<T>(kMantissaBits<T> - kDeficit);
+  static constexpr uint32_t kOddBase = kIsHalf<T> ? kEvenBase : 0;
+  static constexpr uint32_t kOddFactor = power_of_two_bits<T>(kIsHalf<T> ? -4 : 127);
+  static constexpr uint32_t kBaseGap = kIsHalf<T> ? twice(0x6380) : kEvenBase;  // 1024 - 64, or 32 - 0
+
+  Pair<T> even_zero_, odd_minus_zero_;
+};
+
 template <class T>
 struct E4m3s {
+  static constexpr int kDeficit = 0;
   E4m3s() = default;
   QOPS_DEVICE explicit E4m3s(Entries) {}
 
@@ -87,7 +123,9 @@ class ScaleDecoder {
  public:
   static constexpr float kResultScale = 1;
   ScaleDecoder() = default;
-  QOPS_DEVICE ScaleDecoder(Entries scales, Entries zeros) : codes_(zeros), scale_(scales.pair<T>()) {}
+  QOPS_DEVICE ScaleDecoder(Entries scales, Entries zeros) : codes_(zeros), scale_(scales.pair<T>()) {
+    if constexpr (Codes::kDeficit > 0) scale_ = times_power_of_two<T>(scale_, Codes::kDeficit);
+  }
 
   QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
     return __hmul2_rn(codes_.value(word, i, row), of_row(scale_, row));
@@ -98,39 +136,31 @@ class ScaleDecoder {
   Pair<T> scale_;
 };
 
-// ScaleDecoder for 4-bit integers, with one shift a word in place of three: odd nibbles stay where they are,
-// 16 times too large, and the subtraction of the zero point becomes an fma that also divides.
-//
-// In bf16 such a nibble reaches the exponent. It then goes under no bias at all, since the subnormals and the
-// first binade are evenly spaced; but no bf16 is large enough to bring it back up by more than 2^127. So
-// there the values come out as quarters, and the scale makes up for it.
-template <class T>
-class Int4Decoder {
-  static constexpr int kFraction = kIsHalf<T> ? 0 : 2;
-  static constexpr uint32_t kEvenBase = power_of_two_bits<T>(kMantissaBits<T> - kFraction);
-  static constexpr uint32_t kOddBase = kIsHalf<T> ? kEvenBase : 0;
-  static constexpr uint32_t kOddFactor = power_of_two_bits<T>(kIsHalf<T> ? -4 : 127);
-  static constexpr uint32_t kBaseGap = kIsHalf<T> ? twice(0x6380) : kEvenBase;  // 1024 - 64, or 32 - 0
+// value * scale in bf16, for the fp16 scales that most checkpoints have. Such a scale is a bf16 plus a
+// remainder of three bits. The remainder's product with a 4-bit value is exact, so the fma that adds it
+// rounds only once.
+class MixedDecoder {
+  using T = bfloat16;
 
  public:
   static constexpr float kResultScale = 1;
-  Int4Decoder() = default;
-  QOPS_DEVICE Int4Decoder(Entries scales, Entries zeros)
-      : scale_(kFraction ? times_power_of_two<T>(scales.pair<T>(), kFraction) : scales.pair<T>()),
-        even_zero_(as_pair<T>(zeros_under<kEvenBase, 8>(zeros))),
-        odd_minus_zero_(__hsub2_rn(as_pair<T>(kBaseGap), even_zero_)) {}
+  MixedDecoder() = default;
+  QOPS_DEVICE MixedDecoder(Entries scales, Entries zeros) : codes_(zeros) {
+    constexpr float kFactor = 1 << Nibbles<T>::kDeficit;
+    const float2 stored = widen(scales.pair<half>()), scale = {stored.x * kFactor, stored.y * kFactor};
+    high_ = round_pair<T>(scale);
+    const float2 high = widen(high_);
+    low_ = round_pair<T>({scale.x - high.x, scale.y - high.y});
+  }
 
   QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
-    word >>= i / 2 * 8;
-    const Pair<T> value = i % 2 == 0 ? __hsub2_rn(as_pair<T>(ptx::and_xor<twice(0x0f), kEvenBase>(word)),
-                                                  of_row(even_zero_, row))
-                                     : __hfma2(as_pair<T>(ptx::and_xor<twice(0xf0), kOddBase>(word)),
-                                               as_pair<T>(kOddFactor), of_row(odd_minus_zero_, row));
-    return __hmul2_rn(value, of_row(scale_, row));
+    const Pair<T> value = codes_.value(word, i, row);
+    return __hfma2(value, of_row(high_, row), __hmul2_rn(value, of_row(low_, row)));
   }
 
  private:
-  Pair<T> scale_, even_zero_, odd_minus_zero_;
+  Nibbles<T> codes_;
+  Pair<T> high_, low_;
 };
 
 // (code - midpoint) * scale + offset, for scales of type T. Offsets may be float32, and are then rounded.

@@ -9,6 +9,7 @@ enum class Format {
   // the activations' type, or FP4's bytes.
   kInt4,
   kInt4Fine,
+  kInt4Mixed,  // but this one has fp16 scales and bf16 activations
   kInt4Offset,
   kInt4Wide,
   kInt8,
@@ -43,6 +44,7 @@ constexpr FormatInfo info(Format format) {
   switch (format) {
     case Format::kInt4: return {4, 128, 2, 1, 14};
     case Format::kInt4Fine: return {4, 32, 2, 1, 17};
+    case Format::kInt4Mixed: return {4, 128, 2, 1, 19};
     case Format::kInt4Offset: return {4, 32, 2, 4, 19};
     case Format::kInt4Wide: return {4, 32, 4, 4, 36};
     case Format::kInt8: return {8, 32, 2, 1, 24};

@@ -42,15 +42,15 @@ Workload workload_of(Loop loop, const Gemms& all, bool follows_pass, int device)
   return work;
 }
 
-// The search takes a few microseconds, and a model repeats a few shapes.
-std::optional<Plan> plan_for(const Workload& work) {
-  if (tuning != Tuning{}) return make_plan(work, tuning);
-  thread_local std::pair<Workload, std::optional<Plan>> recent[32];
+// The search takes longer than a launch, and a model repeats a few shapes.
+std::optional<Schedule> schedule_for(const Workload& work) {
+  if (tuning != Tuning{}) return make_schedule(work, tuning);
+  thread_local std::pair<Workload, std::optional<Schedule>> recent[32];
   thread_local unsigned misses = 0;
-  for (const auto& [seen, plan] : recent) {
-    if (seen == work) return plan;
+  for (const auto& [seen, schedule] : recent) {
+    if (seen == work) return schedule;
   }
-  return (recent[misses++ % std::size(recent)] = {work, make_plan(work, tuning)}).second;
+  return (recent[misses++ % std::size(recent)] = {work, make_schedule(work, tuning)}).second;
 }
 
 bool is_readable_in_place(const Gather& s) {
@@ -75,8 +75,9 @@ std::optional<Loop> choose_loop(int device) {
 
 bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const Allocate& allocate) {
   const bool in_place = source && is_readable_in_place(*source);
-  const auto plan = plan_for(workload_of(loop, all, !in_place, queue.device));
-  if (!plan) return false;
+  const auto schedule = schedule_for(workload_of(loop, all, !in_place, queue.device));
+  if (!schedule) return false;
+  const auto& [head, tail] = *schedule;
   check(cudaSetDevice(queue.device));  // a new thread has no context yet, and tensor maps need one
 
   Gemm& g = all.parts[0];
@@ -92,10 +93,12 @@ bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const A
   }
 
   const Gemm whole = g;
-  const bool two_passes = loop == Loop::kMma && plan->split > 1;
-  if (two_passes) g.out = {allocate(sizeof(float) * plan->split * g.m * g.n), Element::kFloat};
-  launch_loop(loop, all, *plan, queue, std::make_integer_sequence<int, int(Format::kCount)>{});
-  if (two_passes) sum_partials(static_cast<const float*>(g.out.y), plan->split, whole, queue);
+  const bool two_passes = loop == Loop::kMma && head.split > 1;
+  if (two_passes) g.out = {allocate(sizeof(float) * head.split * g.m * g.n), Element::kFloat};
+  constexpr auto kFormats = std::make_integer_sequence<int, int(Format::kCount)>{};
+  launch_loop(loop, all, head, queue, kFormats);
+  if (tail) launch_loop(loop, all, *tail, queue, kFormats);
+  if (two_passes) sum_partials(static_cast<const float*>(g.out.y), head.split, whole, queue);
   return true;
 }
 

@@ -24,6 +24,7 @@ inline std::optional<Format> format_for_16_bits(std::string_view weight_type, co
   const bool narrow = g.scales.type == g.activation, offsets = size_of(g.zeros.type) > 1;
   if (weight_type == "int4") {
     if (narrow && !offsets) return g.group_shift >= 7 ? kInt4 : kInt4Fine;
+    if (g.scales.type == Element::kHalf && !offsets && g.group_shift >= 7) return kInt4Mixed;
     return narrow && (g.zeros.type == g.activation || g.zeros.type == Element::kFloat) ? kInt4Offset
                                                                                        : kInt4Wide;
   }

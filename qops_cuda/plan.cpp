@@ -1,7 +1,9 @@
 #include "plan.h"
 
 #include <cmath>
+#include <functional>
 #include <numeric>
+#include <utility>
 
 namespace qops {
 namespace {
@@ -9,7 +11,9 @@ namespace {
 constexpr int kSmSharedBytes = 228 * 1024;
 constexpr int kCtaOverheadBytes = 1024 + kWgmmaBarrierBytes;  // the driver's, and ours
 
-int64_t channels(const Workload& work) { return std::accumulate(work.n, work.n + kMaxParts, int64_t{0}); }
+int64_t channels(const Workload& work) {
+  return std::inner_product(work.n, work.n + kMaxParts, work.done, int64_t{0}, std::plus{}, std::minus{});
+}
 
 // A plan's tiles, and the rest of what does not depend on the loop.
 Plan divide(const Workload& work, Tile tile, Plan plan, const Tuning& tuning) {
@@ -23,7 +27,9 @@ Plan divide(const Workload& work, Tile tile, Plan plan, const Tuning& tuning) {
   for (int part = 0; part < kMaxParts; ++part) {
     const bool has_tiles = work.n[part] > 0 && (part == 0 || !work.gated);
     plan.part_starts[part] = has_tiles ? plan.channel_tiles : kMaxTiles;
-    if (has_tiles) plan.channel_tiles += ceil_div(work.n[part], tile.channels() >> work.gated);
+    plan.part_done[part] = work.done[part];
+    if (has_tiles)
+      plan.channel_tiles += ceil_div(work.n[part] - work.done[part], tile.channels() >> work.gated);
   }
   plan.channel_tiles = round_up(plan.channel_tiles, plan.pair);
   plan.clusters = plan.token_tiles * plan.channel_tiles;
@@ -122,6 +128,7 @@ struct Costs {
 
 constexpr Costs kWgmmaCosts = {1.82, 2.45, 0.84, 26, 0.71, 1.02, 0.66, 0, 3480, 116, 30, 0.2, 0.11, 0.11};
 constexpr Costs kMmaCosts = {2.0, 3.9, 1.2, 0, 0.73, 0, 0.87, 1.9, 2200, 3100, 0, 0.69, 0, 0.21};
+constexpr double kSecondLaunchCycles = 1500;
 
 // Of things that overlap, but not perfectly.
 double soft_max(double a, double b, double c = 0) { return std::cbrt(a * a * a + b * b * b + c * c * c); }
@@ -160,28 +167,68 @@ double cycles(const Workload& work, const Plan& plan) {
   return soft_max((load + crowding) * steps * stage, dram) + ends + meeting;
 }
 
-}  // namespace
-
-std::optional<Plan> make_plan(const Workload& work, const Tuning& tuning) {
+// Calls `consider` with each plan that fits and that `tuning` allows.
+template <class F>
+void for_each_plan(const Workload& work, const Tuning& tuning, F consider) {
   auto allows = [](int forced, int value) { return forced < 0 || forced == value; };
   const int forced_tile =
       size_t(tuning.tile) < tiles_of(work.loop).size() && is_compiled(work.loop, work.format, tuning.tile)
           ? tuning.tile
           : -1;
-  std::optional<Plan> best;
-  double least = INFINITY;
   for (int tile = 0; tile < std::ssize(tiles_of(work.loop)); ++tile) {
     if (!allows(forced_tile, tile) || !is_compiled(work.loop, work.format, tile)) continue;
     // A cluster is a split of 1 to 8 CTAs, or a pair.
     for (int i = 0; i <= kMaxSplit; ++i) {
       const int split = std::max(i, 1), pair = i == 0 ? 2 : 1;
       if (!allows(tuning.split, split) || !allows(tuning.pair, pair)) continue;
-      const auto plan = lay_out(work, {.tile = tile, .split = split, .pair = pair}, tuning);
-      if (!plan) continue;
-
-      if (const double cost = cycles(work, *plan); cost < least) best = plan, least = cost;
+      if (const auto plan = lay_out(work, {.tile = tile, .split = split, .pair = pair}, tuning))
+        consider(*plan);
     }
   }
+}
+
+// The channel tiles that a head would keep of this plan's. 0 if that is none or all.
+int head_tiles(const Workload& work, const Plan& plan, const Tuning& tuning) {
+  const int in_full_waves = plan.token_tiles * plan.channel_tiles / plan.clusters * plan.clusters;
+  const int wanted = tuning.channel_tiles >= 0 ? tuning.channel_tiles : in_full_waves / plan.token_tiles;
+  return work.loop == Loop::kWgmma && wanted < plan.channel_tiles ? wanted / plan.pair * plan.pair : 0;
+}
+
+// The work of a plan's first channel tiles, and that of the others.
+std::pair<Workload, Workload> cut(const Workload& work, const Plan& plan, int channel_tiles) {
+  const int64_t width = tile_for(work.loop, work.format, plan.tile).channels() >> work.gated;
+  Workload head = work, tail = work;
+  for (int part = 0; part < kMaxParts; ++part) {
+    const int tiles = channel_tiles - plan.part_starts[work.gated ? 0 : part];
+    head.n[part] = tail.done[part] = std::clamp<int64_t>(tiles * width, 0, work.n[part]);
+  }
+  tail.follows_pass = false;
+  return {head, tail};
+}
+
+}  // namespace
+
+std::optional<Schedule> make_schedule(const Workload& work, const Tuning& tuning) {
+  std::optional<Schedule> best;
+  double least = INFINITY;
+  auto offer = [&](double cost, const Schedule& schedule) {
+    if (cost < least) best = schedule, least = cost;
+  };
+  for_each_plan(work, tuning, [&](const Plan& whole) {
+    if (tuning.channel_tiles <= 0 || !head_tiles(work, whole, tuning)) offer(cycles(work, whole), {whole});
+  });
+  for_each_plan(work, tuning, [&](const Plan& whole) {
+    const int tiles = head_tiles(work, whole, tuning);
+    if (tiles == 0) return;
+    const auto [first, rest] = cut(work, whole, tiles);
+    const auto head = lay_out(first, {.tile = whole.tile, .split = whole.split, .pair = whole.pair}, tuning);
+    const double before = head ? cycles(first, *head) : INFINITY;
+    // A tail is not worth searching for if one as efficient as its head would not do.
+    if (before * channels(work) / channels(first) + kSecondLaunchCycles >= least) return;
+    for_each_plan(rest, {}, [&](const Plan& tail) {
+      offer(before + kSecondLaunchCycles + cycles(rest, tail), {*head, tail});
+    });
+  });
   return best;
 }
 

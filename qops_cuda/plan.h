@@ -29,14 +29,16 @@ struct Workload {
   Gpu gpu;
   int follows_pass = false;     // a kernel that gathers or quantizes x comes first
   int batch_invariant = false;  // k must be summed in an order that does not depend on m
+  int done[kMaxParts] = {};     // channels that an earlier launch computes
 
   bool operator==(const Workload&) const = default;
 };
 
-// Overrides for sweeps and tests, with the meanings of Plan, but `prefetch` in KB for each SM. -1 leaves the
-// choice to the cost model, and so does a tile that the format lacks.
+// Overrides of the first launch for sweeps and tests, with the meanings of Plan, but `prefetch` in KB for
+// each SM. -1 leaves the choice to the cost model, and so does a tile that the format lacks.
 struct Tuning {
   int tile = -1, split = -1, stages = -1, prefetch = -1, pair = -1;
+  int channel_tiles = -1;  // at most; a tail takes the rest. 0 sets no limit
 
   bool operator==(const Tuning&) const = default;
 };
@@ -50,6 +52,7 @@ struct Plan {
   int prefetch;  // inputs whose weights a CTA pulls into L2 while the previous kernel is still running
   int token_tiles, channel_tiles;
   int part_starts[kMaxParts];  // the channel tile with which each part starts
+  int part_done[kMaxParts];    // and that tile's first channel
   bool gated;                  // a tile takes one panel from each of two parts
   int tokens;                  // in each tile: m is shared out evenly, and may leave them part empty
   int clusters;                // groups of `split` CTAs; fewer than the tiles if they are persistent
@@ -60,7 +63,15 @@ struct Plan {
   int inbox, barriers, shared_bytes;
 };
 
+// Tiles run in waves, and a last wave that is part empty takes as long as a full one. So the Hopper loop may
+// stop after its full waves, and leave the other channels to a second launch with smaller pieces of work.
+// That evens out the load as stream-K does, but with no workspace and no lock.
+struct Schedule {
+  Plan head;
+  std::optional<Plan> tail;
+};
+
 // Empty if `tuning` asks for what cannot run.
-std::optional<Plan> make_plan(const Workload& work, const Tuning& tuning);
+std::optional<Schedule> make_schedule(const Workload& work, const Tuning& tuning);
 
 }  // namespace qops

@@ -52,6 +52,7 @@ struct Region {
     }
     first.part = Config::kHasParts ? (tile >= plan.part_starts[1]) + (tile >= plan.part_starts[2]) : 0;
     first.channel = (tile - plan.part_starts[first.part]) * (Config::kTile.channels() >> gated);
+    if constexpr (Config::kHasParts) first.channel += plan.part_done[first.part];
   }
 
   QOPS_DEVICE Place panel(int p) const {

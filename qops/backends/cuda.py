@@ -13,6 +13,7 @@ import torch
 LIBRARY_NAME = "libqops_cuda.so"
 LOOPS = ("wgmma", "mma")  # best first; the position is the loop's number in qops_cuda/gemm.h
 _BEST_LOOP, _NO_LOOP = -1, -2
+_UNTUNED = (-1,) * 6  # a `Tuning` of qops_cuda/plan.h
 
 
 @functools.cache
@@ -89,7 +90,12 @@ def tile_names(loop: str | None = None) -> tuple[str, ...]:
 
 @contextlib.contextmanager
 def tuning(
-    tile: str | int = -1, split: int = -1, stages: int = -1, prefetch: int = -1, pair: int = -1
+    tile: str | int = -1,
+    split: int = -1,
+    stages: int = -1,
+    prefetch: int = -1,
+    pair: int = -1,
+    channel_tiles: int = -1,
 ) -> Iterator[None]:
     """Overrides the cost model in this thread, as `Tuning` in qops_cuda/plan.h says.
 
@@ -99,11 +105,11 @@ def tuning(
     if isinstance(lib, str):
         raise RuntimeError(lib)
     index = tile_names().index(tile) if isinstance(tile, str) else tile
-    lib.qops_set_tuning(_ints(index, split, stages, prefetch, pair))
+    lib.qops_set_tuning(_ints(index, split, stages, prefetch, pair, channel_tiles))
     try:
         yield
     finally:
-        lib.qops_set_tuning(_ints(-1, -1, -1, -1, -1))
+        lib.qops_set_tuning(_ints(*_UNTUNED))
 
 
 def describe_plan(loop: str, m: int, n: int, k: int, clusters: Sequence[int]) -> str:
@@ -111,7 +117,12 @@ def describe_plan(loop: str, m: int, n: int, k: int, clusters: Sequence[int]) ->
     lib = library()
     if isinstance(lib, str):
         raise RuntimeError(lib)
-    choice = _ints(-1, -1, -1, -1, -1)
-    lib.qops_plan(LOOPS.index(loop), m, n, k, _ints(0, *clusters), choice)
-    tile, split, stages, _, pair = choice
-    return f"{tile_names(loop)[tile]}, split {split}, {stages} stages" + (", paired" if pair == 2 else "")
+    launches, choice = [], _ints(*_UNTUNED)
+    for is_tail in False, True:
+        if lib.qops_plan(LOOPS.index(loop), m, n, k, _ints(0, *clusters), is_tail, choice):
+            tile, split, stages, _, pair, tiles = choice
+            then = f"then {tiles} of " * is_tail
+            launches.append(
+                f"{then}{tile_names(loop)[tile]}, split {split}, {stages} stages" + ", paired" * (pair == 2)
+            )
+    return "; ".join(launches)

@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qops.backends import invariance
+from qops.backends.triton_decode import decode_float, decode_scales, load_codes, to_int8
 from qops.layout import BLOCK_K, TILE_N, PackedWeight, pack_tokens, token_width, unpack_tokens
 from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, round_tokens, sums_exactly
 
@@ -33,38 +34,6 @@ def build_a_kernel(device: torch.device) -> None:
     """Raises if Triton cannot compile for `device`: it may not know the GPU, or find no C compiler."""
     with torch.cuda.device(device):
         _clear.warmup(torch.int32, grid=(1,))
-
-
-@triton.jit
-def _load_codes(block_ptr, BITS: tl.constexpr):
-    """The [64 channels, 64 inputs] codes of one block. The axes are those of `qops.layout`."""
-    CHUNKS: tl.constexpr = BITS // 4
-    words = tl.load(block_ptr + tl.arange(0, 512 * CHUNKS))
-    # (chunk, strip and pair, t, span, row) to (channel, chunk and span, register, t, half)
-    words = words.reshape(CHUNKS, 32, 4, 2, 2).permute(1, 4, 0, 3, 2).reshape(64, 2 * CHUNKS, 1, 4, 1)
-    shifts = BITS * tl.arange(0, 16 // BITS)[:, None, None] + 16 * tl.arange(0, 2)[None, None, :]
-    return ((words >> shifts[None, None, :, :, :]) & ((1 << BITS) - 1)).reshape(64, 64)
-
-
-@triton.jit
-def _decode_float(codes, BITS: tl.constexpr):
-    """E2M1 or E4M3 as float32, with no fp8 hardware: the fields move into an fp16, and its bias is undone."""
-    SIGN: tl.constexpr = 1 << (BITS - 1)
-    MANTISSA_BITS: tl.constexpr = 1 if BITS == 4 else 3
-    EXPONENT_BIAS: tl.constexpr = 1 if BITS == 4 else 7
-    half = (codes & SIGN) << (16 - BITS) | (codes & (SIGN - 1)) << (10 - MANTISSA_BITS)
-    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (1 << (15 - EXPONENT_BIAS))
-
-
-@triton.jit
-def _decode_scales(stored, WEIGHT_TYPE: tl.constexpr):
-    if WEIGHT_TYPE == "nvfp4":
-        scales = _decode_float(stored.to(tl.int32), 8)
-    elif WEIGHT_TYPE == "mxfp4":  # a bare exponent, of which the lowest is subnormal in float32
-        scales = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-    else:
-        scales = stored.to(tl.float32)
-    return scales
 
 
 @triton.jit(do_not_specialize=["m", "groups", "blocks_per_group", "blocks_per_split"])
@@ -105,19 +74,19 @@ def _gemm(
         inputs = block * 64 + columns
         x_mask = (tokens < m)[None, :] & (inputs < k)[:, None]
         x = tl.load(x_ptr + tokens[None, :] * k + inputs[:, None], x_mask, other=0.0)
-        codes = _load_codes(codes_ptr + tl.minimum(block, blocks - 1) * (128 * BITS), BITS)
+        codes = load_codes(codes_ptr + tl.minimum(block, blocks - 1) * (128 * BITS), BITS)
         for part in tl.static_range(GROUPS_PER_BLOCK):
             group = tl.minimum(block // blocks_per_group * GROUPS_PER_BLOCK + part, groups - 1)
             entries = group.to(tl.int64) * tiles * 64 + channels
             in_group = columns // (64 // GROUPS_PER_BLOCK) == part
             if not INTEGER:
-                values = _decode_float(codes, BITS)
+                values = decode_float(codes, BITS)
             elif zeros_ptr is None:
                 values = (codes - (1 << (BITS - 1))).to(tl.float32)
             else:
                 values = (codes - tl.load(zeros_ptr + entries).to(tl.int32)[:, None]).to(tl.float32)
             values = tl.where(in_group[None, :], values, 0.0).to(x.dtype)
-            scales = _decode_scales(tl.load(scales_ptr + entries), WEIGHT_TYPE)
+            scales = decode_scales(tl.load(scales_ptr + entries), WEIGHT_TYPE)
             total += tl.dot(values, x, input_precision="tf32") * scales[:, None]
             if offsets_ptr is not None:
                 x_sums = tl.sum(tl.where(in_group[:, None], x.to(tl.float32), 0.0), axis=0)
@@ -174,13 +143,6 @@ def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor
 
 
 @triton.jit
-def _to_int8(values, LOW: tl.constexpr):
-    """Saturates, and rounds ties to even: adding 1.5 * 2**23 leaves the integer in a float32's low bits."""
-    shifted = tl.minimum(tl.maximum(values, LOW), 127.0) + 12582912.0
-    return shifted.to(tl.int32, bitcast=True).to(tl.int8)
-
-
-@triton.jit
 def _quantize_int8(q_ptr, scales_ptr, x_ptr, K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """One token, from K floats to WIDTH packed int8 values."""
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -196,7 +158,7 @@ def _quantize_int8(q_ptr, scales_ptr, x_ptr, K: tl.constexpr, WIDTH: tl.constexp
     divisor = tl.where(scale == 0, 1.0, scale)
     for start in range(0, WIDTH, BLOCK):
         x = tl.load(x_ptr + start + columns, start + columns < K, other=0.0).to(tl.float32)
-        q = _to_int8(tl.div_rn(x, divisor), -127.0)
+        q = to_int8(tl.div_rn(x, divisor), -127.0)
         packed = q.reshape(BLOCK // 32, 2, 16).permute(0, 2, 1).reshape(BLOCK)
         tl.store(q_ptr + token * WIDTH + start + columns, packed, start + columns < WIDTH)
 
@@ -230,11 +192,11 @@ def _gemm_int8(
     for block in range(BLOCKS):
         x_ptrs = x_ptr + tokens[None, :] * WIDTH + (block * 64 + columns)[:, None]
         x = tl.load(x_ptrs, (tokens < m)[None, :], other=0)
-        values = (_load_codes(codes_ptr + block * 512, 4) - 8).reshape(64, 2, 32)
+        values = (load_codes(codes_ptr + block * 512, 4) - 8).reshape(64, 2, 32)
         if QQQ_GROUP > 0:
             groups = tl.minimum(block * 64 + 32 * tl.arange(0, 2), K - 1) // QQQ_GROUP
             scales = tl.load(scales_ptr + groups[None, :] * (tiles * 64) + channels[:, None])
-            values = _to_int8(values.to(tl.float32) * scales.to(tl.float32)[:, :, None], -128.0)
+            values = to_int8(values.to(tl.float32) * scales.to(tl.float32)[:, :, None], -128.0)
         in_x_order = values.to(tl.int8).reshape(64, 2, 2, 16).permute(0, 1, 3, 2).reshape(64, 64)
         sums = tl.dot(in_x_order, x, sums, out_dtype=tl.int32)
 

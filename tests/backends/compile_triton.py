@@ -13,17 +13,20 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from qops.backends import triton as backend
+from qops.backends import triton_decode
 from qops.layout import pack, token_width
 from tests.weights import A8_KINDS, random_plain
 
 
 def compile_kernel(arch, kind, dtype, m, n=64, k=1024):
-    """`kind` names a weight, or is "tokens" for the quantizer."""
+    """`kind` names a weight, or is "tokens" for the quantizer. With no tokens, the weight is dequantized."""
     x = torch.empty(m, k, dtype=dtype, device="meta")
     if kind == "tokens":
         return compile_launch(arch, "_quantize_int8", backend.quantize_tokens, x, torch.int8)
     w = pack(random_plain(kind, n, k, dtype), dtype)
     w = w._make(t.to("meta") if isinstance(t, torch.Tensor) else t for t in w)
+    if m == 0:
+        return compile_launch(arch, "_dequantize", triton_decode.dequantize, w, dtype)
     bias, token_scales = x.new_empty(n), x.new_empty(m, dtype=torch.float32)
     if kind in A8_KINDS:
         q = x.new_empty(m, token_width(k), dtype=torch.int8)
@@ -32,8 +35,9 @@ def compile_kernel(arch, kind, dtype, m, n=64, k=1024):
 
 
 def compile_launch(arch, kernel_name, function, *operands):
-    kernel = getattr(backend, kernel_name)
-    with mock.patch.object(backend, kernel_name) as launcher:
+    module = sys.modules[function.__module__]
+    kernel = getattr(module, kernel_name)
+    with mock.patch.object(module, kernel_name) as launcher:
         function(*operands)
     args, kwargs = launcher.__getitem__.return_value.call_args
     options = {name: kwargs.pop(name) for name in kwargs.keys() - kernel.arg_names}

@@ -8,7 +8,7 @@ import torch
 import qops
 from qops import dispatch
 from qops.layout import pack
-from qops.ops import linear
+from qops.ops import dequantize, linear
 from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme
 from tests.weights import KINDS, assert_linear, poison_allocator, random_plain
 
@@ -23,7 +23,7 @@ FLOAT32_AS = {"wgmma": torch.bfloat16, "mma": torch.bfloat16, "triton": torch.fl
 EXACT_KINDS = [
     kind
     for kind, (_, _, features) in KINDS.items()
-    if not {"offsets", "channel_scales", "f32", "other_half"} & set(features)
+    if not {"offsets", "channel_scales", "f32"} & set(features)
 ]
 
 gpu_kernels = pytest.mark.parametrize("backend", ON_GPU[:3], indirect=True)
@@ -67,6 +67,18 @@ def backend(request):
 def test_each_kind_with_a_partial_tile_and_a_short_last_group(backend, kind, dtype):
     n, k = 80, 304
     backend.check(backend.randn(5, k, dtype=dtype), backend.weight(kind, n, k, dtype))
+
+
+@pytest.mark.parametrize("backend", [ON_CPU[2], ON_GPU[2]], indirect=True)
+@pytest.mark.parametrize("kind", [*KINDS, "qqq_g32"])
+def test_dequantize_has_the_bits_of_the_definition(backend, kind):
+    for n, k, dtype in (70, 304, torch.bfloat16), (1, 37, torch.float32), (0, 304, torch.float16):
+        plain = backend.weight(kind, n, k, dtype)
+        w = pack(plain, dtype)
+        poison_allocator(n * k * dtype.itemsize, backend.device)
+        dense = dequantize(w)
+        assert dense.is_contiguous() and dense.dtype == dtype
+        assert torch.equal(dense, plain.dequantize(dtype))
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES, ids=str)

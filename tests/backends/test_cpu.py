@@ -33,6 +33,6 @@ def test_dequantize_has_the_bits_of_the_definition(kind, block, device, monkeypa
     monkeypatch.setattr(cpu, "_GPU_BLOCK", block)
     plain = random_plain(kind, 70, 600, device=device)
     for dtype in torch.bfloat16, torch.float32:
-        dense = ops.dequantize(pack(plain, dtype))
+        dense = cpu.dequantize(pack(plain, dtype), dtype)
         assert dense.is_contiguous()
         assert torch.equal(dense, plain.dequantize(dtype))

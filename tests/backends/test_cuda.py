@@ -1,5 +1,6 @@
 """What is particular to the CUDA library: every tile and split, overlapping launches, and the binding."""
 
+import itertools
 import threading
 
 import pytest
@@ -10,6 +11,7 @@ from qops import dispatch
 from qops.backends import cuda
 from qops.layout import pack, pack_tokens
 from qops.ops import linear
+from tests.test_ops_many import Call, run
 from tests.weights import (
     A8_KINDS,
     KINDS,
@@ -87,6 +89,29 @@ def test_more_tiles_than_run_at_once(loop, k, stages):
             with cuda.tuning(tile, split=1, stages=stages, pair=pair):
                 y = linear(x, w, bias)
             assert_linear(y, x, plain, bias)
+
+
+@pytest.mark.parametrize("loop", ["wgmma"], indirect=True)
+@pytest.mark.parametrize("n", [1480, 1483])
+def test_a_tail_takes_over_at_any_channel_tile(loop, n):
+    x, plain, w, bias = operands("int4_offsets", 300, n, 1024)
+    for m, channel_tiles in itertools.product((3, 300), (1, 2, 5)):
+        for tile in cuda.tile_names(loop):
+            poison_allocator(2 * m * n, "cuda")
+            with cuda.tuning(tile, channel_tiles=channel_tiles):
+                assert_linear(linear(x[:m], w, bias), x[:m], plain, bias)
+
+
+@pytest.mark.parametrize("loop", ["wgmma"], indirect=True)
+@pytest.mark.parametrize(("widths", "gate"), [((328, 72, 584), ""), ((1096, 1096), "silu")])
+def test_a_tail_takes_over_anywhere_among_several_weights(loop, widths, gate):
+    """In the batch-invariant mode, all tiles agree to the bit."""
+    arguments = Call("int4_g128", widths, torch.bfloat16, True, "cuda").draw(150)
+    with qops.batch_invariant():
+        expected = run(arguments, gate)
+        for channel_tiles in range(1, 9):
+            with cuda.tuning("64x256x128" if gate else "128x192x128", channel_tiles=channel_tiles):
+                assert all(map(torch.equal, run(arguments, gate), expected))
 
 
 @pytest.mark.parametrize("kind", ["int4_g128", "int4_act_order"])

@@ -18,7 +18,7 @@ def choices(loop, gpu):
     return "\n".join(
         f"{k}x{n}, m={m}: {cuda.describe_plan(loop, m, n, k, gpu)}"
         for k, n in shapes
-        for m in (1, 24, 100, 4096)
+        for m in (1, 24, 100, 512, 4096)
     )
 
 
@@ -29,18 +29,22 @@ def test_choices_on_hopper():
 4096x4096, m=1: 8x64x512, split 2, 4 stages
 4096x4096, m=24: 32x64x256, split 2, 4 stages
 4096x4096, m=100: 64x128x128, split 2, 4 stages
+4096x4096, m=512: 128x128x128, split 1, 4 stages, paired
 4096x4096, m=4096: 256x128x64, split 1, 4 stages, paired
 4096x28672, m=1: 8x256x128, split 1, 7 stages
 4096x28672, m=24: 32x256x128, split 1, 4 stages
 4096x28672, m=100: 128x256x128, split 1, 4 stages, paired
-4096x28672, m=4096: 256x128x64, split 1, 4 stages, paired
+4096x28672, m=512: 256x128x64, split 1, 4 stages, paired; then 26 of 128x128x128, split 1, 4 stages, paired
+4096x28672, m=4096: 256x128x64, split 1, 4 stages, paired; then 2 of 64x128x128, split 1, 5 stages, paired
 14336x4096, m=1: 8x64x512, split 2, 4 stages
 14336x4096, m=24: 32x64x256, split 2, 5 stages
 14336x4096, m=100: 128x192x128, split 5, 4 stages
+14336x4096, m=512: 128x128x128, split 1, 4 stages, paired
 14336x4096, m=4096: 256x128x64, split 1, 4 stages, paired
 576x1536, m=1: 16x64x256, split 3, 5 stages
 576x1536, m=24: 32x64x256, split 3, 4 stages
 576x1536, m=100: 32x64x256, split 1, 4 stages
+576x1536, m=512: 64x128x128, split 1, 4 stages, paired
 576x1536, m=4096: 128x192x128, split 1, 3 stages, paired""",
     )
 
@@ -52,18 +56,22 @@ def test_choices_without_clusters():
 4096x4096, m=1: 8x32x512, split 1, 5 stages
 4096x4096, m=24: 32x128x128, split 6, 5 stages
 4096x4096, m=100: 64x128x128, split 3, 3 stages
+4096x4096, m=512: 64x64x128, split 1, 4 stages
 4096x4096, m=4096: 128x128x128, split 1, 2 stages
 4096x28672, m=1: 16x128x256, split 2, 3 stages
 4096x28672, m=24: 32x128x128, split 1, 5 stages
 4096x28672, m=100: 64x64x128, split 1, 4 stages
+4096x28672, m=512: 128x128x128, split 1, 2 stages
 4096x28672, m=4096: 128x128x128, split 1, 2 stages
 14336x4096, m=1: 16x128x256, split 6, 3 stages
 14336x4096, m=24: 32x128x128, split 6, 5 stages
 14336x4096, m=100: 128x128x128, split 6, 2 stages
+14336x4096, m=512: 128x128x128, split 5, 2 stages
 14336x4096, m=4096: 128x128x128, split 1, 2 stages
 576x1536, m=1: 8x32x512, split 1, 5 stages
 576x1536, m=24: 8x32x512, split 1, 5 stages
 576x1536, m=100: 64x64x128, split 1, 4 stages
+576x1536, m=512: 64x64x128, split 1, 4 stages
 576x1536, m=4096: 128x128x128, split 1, 2 stages""",
     )
 

@@ -19,6 +19,8 @@ CASES = [
     "90,qqq_g128,bfloat16,1024",
     "90,qqq_channel,float32,64",
     "80,tokens,bfloat16,1",
+    "80,int4_act_order,bfloat16,0",
+    "90,nvfp4,float16,0",
 ]
 
 

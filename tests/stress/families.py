@@ -3,13 +3,15 @@
 Run as a module, it makes them all once, for compute-sanitizer to watch.
 """
 
+import functools
+
 import torch
 
 import qops
 from qops import dispatch, ops_a8
 from qops.backends import cuda
 from qops.layout import pack
-from qops.ops import linear
+from qops.ops import dequantize, linear
 from tests.adapters import Adapters
 from tests.backends.test_lora import forced_plan
 from tests.test_ops_many import Call, linear_many
@@ -62,6 +64,9 @@ def families():
         "mma, two passes": gemm("mma", "int4_g128", 3, 203, 2048, split=3),
         "mma, gathered input": gemm("mma", "int4_act_order", 9, 200, 576),
         "mma, int8": gemm("mma", "qqq_g128", 20, 200, 1000),
+        "dequantize": functools.partial(
+            dequantize, pack(random_plain("int4_ragged", 70, 300, BF16, "cuda"), BF16)
+        ),
         "norm": norm(3, 1000),
         "lora, one CTA": lora("mma", 40, 16, 1),
     }
@@ -73,6 +78,9 @@ def families():
         "wgmma, inbox in the ring": gemm("wgmma", "int4_g64", 100, 264, 2048, tile="128x256x128", split=2),
         "wgmma, persistent": gemm("wgmma", "int4_g128", 1200, 2048, 256, tile="128x128x128", split=1, pair=1),
         "wgmma, paired": gemm("wgmma", "fp8_channel", 130, 520, 1024, tile="128x128x128", pair=2),
+        "wgmma, with a tail": gemm(
+            "wgmma", "int4_other_scales", 130, 840, 1024, tile="128x192x128", channel_tiles=3
+        ),
         "wgmma, gate": gate(20),
         "wgmma, int8": gemm("wgmma", "qqq_g128", 70, 200, 2048),
         "wgmma, fp8": gemm("wgmma", "a8_fp8_g128", 130, 200, 1024, tile="128x128x128"),

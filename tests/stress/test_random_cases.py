@@ -37,8 +37,10 @@ def sizes(most, unit):
 def with_any_plan(run, tile, rng):
     """Calls `run` on a tile with random settings, drawing again until they fit."""
     for _ in range(20):
-        split = rng.choice([1, rng.randint(2, 8)])
-        with cuda.tuning(tile, split, stages=rng.choice([-1, 2, 3, 5]), pair=rng.choice([1, 2])):
+        split, head = rng.choice([1, rng.randint(2, 8)]), rng.choice([-1, rng.randint(1, 6)])
+        with cuda.tuning(
+            tile, split, stages=rng.choice([-1, 2, 3, 5]), pair=rng.choice([1, 2]), channel_tiles=head
+        ):
             try:
                 return run()
             except ValueError as error:
