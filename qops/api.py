@@ -1,4 +1,4 @@
-"""`quantize_`: the core's work on a model, and then what a transformers model needs to be saved."""
+"""`quantize_`: the core's work on a model, and then what other libraries need to save and train it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from qops.checkpoints import make_savable, mark_smoothed
+from qops.integrations.ddp import exempt_quantized_weights
 from qops.quantize.calibration import SMOOTHED
 from qops.quantize.layers import Configs, Filter
 from qops.quantize.model import quantize_model
@@ -35,6 +36,7 @@ def quantize_(
     """
     report = quantize_model(model, config, filter_fn, calibration)
     make_savable(model)
+    exempt_quantized_weights(model)
     if any(method.endswith(SMOOTHED) for method in report.quantized.values()):
         mark_smoothed(model)
     return report

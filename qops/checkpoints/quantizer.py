@@ -26,6 +26,7 @@ from qops.checkpoints.claims import check_config
 from qops.checkpoints.dialect import Dialect
 from qops.checkpoints.files import TensorFiles, check_inside
 from qops.checkpoints.plan import FloatLayer, KeyMap, StoredLayer, plan_layers
+from qops.integrations.ddp import exempt_quantized_weights
 from qops.quantize.configs import Config
 from qops.quantize.layers import Configs, Filter, choose_layers
 from qops.quantize.model import quantize_model
@@ -130,6 +131,7 @@ class QopsQuantizer(HfQuantizer):
         if not any(isinstance(w, MarlinQTensor) for w in model.parameters()):
             self.remove_quantization_config(model)
         make_savable(model)
+        exempt_quantized_weights(model)
 
 
 @functools.cache

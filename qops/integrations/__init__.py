@@ -1,4 +1,4 @@
-"""What qops registers with other libraries, each once the user has imported it."""
+"""What other libraries must be told of qops. torchao and DTensor hear it once the user has imported them."""
 
 from qops.integrations.imports import import_after
 

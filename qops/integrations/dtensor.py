@@ -118,7 +118,7 @@ def _hash_with_shard(self: DTensor) -> str:
 
 _hash: Any = getattr(DTensor, "_stable_hash_for_caching", None)
 if _hash is not None:
-    DTensor._stable_hash_for_caching = _hash_with_shard  # type: ignore[method-assign]
+    DTensor._stable_hash_for_caching = _hash_with_shard  # type: ignore[method-assign, attr-defined]
 
 # `register_sharding` would not do: it may move an output to suit the inputs, and the update would be lost.
 _handlers: dict[Any, Any] = DTensor._op_dispatcher._custom_op_handlers

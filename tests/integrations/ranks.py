@@ -24,11 +24,17 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import qops
 from qops.tensor import from_plain
 from tests.lora.adapters import assert_near, write
+from tests.quantize.test_model import language_model
 from tests.weights import A8_KINDS, KINDS, random_plain
 
 CASES = {}
 # Compiling and transformers take seconds in each process, and more ranks would show nothing new.
-TWO_RANKS_ONLY = {"compiled_code_keeps_schemes_apart", "compiled_adapter_pool", "the_example_in_the_docs"}
+TWO_RANKS_ONLY = {
+    "compiled_code_keeps_schemes_apart",
+    "compiled_adapter_pool",
+    "data_parallel_peft",
+    "the_example_in_the_docs",
+}
 
 
 def cases(size):
@@ -221,12 +227,32 @@ def compiled_adapter_pool(mesh, folder):
 
 @case
 def data_parallel_training(mesh, folder):
-    model, x = mlp("int4_g64"), torch.randn(mesh.size(), 3, 72)
-    (expected,) = torch.autograd.grad(model(x).square().mean(), model[0].bias)
-    model._ddp_params_and_buffers_to_ignore = ["0.weight", "2.weight"]
+    model = nn.Sequential(nn.Linear(72, 96), nn.ReLU(), nn.Linear(96, 40))
+    qops.quantize_(model, qops.marlin_int4())
+    model = copy.deepcopy(model)
+    model[2].weight = nn.Parameter(model[2].weight.dequantize())
+    assert_gradients_are_averaged(mesh, model, torch.randn(mesh.size(), 3, 72))
+
+
+@case
+def data_parallel_peft(mesh, folder):
+    import peft
+
+    folder = folder.parents[1] / "llama"  # shared, since only the first rank saves
+    language_model("llama").save_pretrained(folder)
+    dist.barrier()
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(qops.from_pretrained(folder, qops.marlin_int4()), config)
+    assert_gradients_are_averaged(mesh, model, torch.randint(100, (mesh.size(), 5)), lambda y: y.logits)
+
+
+def assert_gradients_are_averaged(mesh, model, x, output=lambda y: y):
+    trained = [w for w in model.parameters() if w.requires_grad]
+    expected = torch.autograd.grad(output(model(x)).square().mean(), trained)
     replica = nn.parallel.DistributedDataParallel(model)
-    replica(x[mesh.get_rank()]).square().mean().backward()
-    assert_near(model[0].bias.grad[None], expected[None])
+    output(replica(x.chunk(mesh.size())[mesh.get_rank()])).square().mean().backward()
+    for w, gradient in zip(trained, expected, strict=True):
+        assert_near(w.grad[None], gradient[None])
 
 
 @case
