@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from huggingface_hub.utils import validate_repo_id
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
@@ -24,6 +26,11 @@ _LIMITS = (
 def read_config(path_or_id: str, hub_options: dict[str, Any] | None = None, **options: Any) -> Any:
     """`AutoConfig.from_pretrained`, once the file's numbers are known to be within reason."""
     hub_options = hub_options or {}
+    if not os.path.exists(path_or_id):
+        try:
+            validate_repo_id(path_or_id)
+        except ValueError:
+            raise FileNotFoundError(f"there is no folder {path_or_id}, nor is that a hub id") from None
     try:
         config, _ = PreTrainedConfig.get_config_dict(path_or_id, **hub_options)
     except (OSError, TypeError, RecursionError) as error:

@@ -65,7 +65,7 @@ class Source:
                 where, shards = f"{self.path_or_id}/{name}", index.get("weight_map")
                 if not (shards and isinstance(shards, dict) and isinstance(index.get("metadata"), dict)):
                     raise ValueError(f"{where} is no index: it needs the objects metadata and weight_map")
-                for shard in shards.values():
+                for shard in {repr(shard): shard for shard in shards.values()}.values():  # each file once
                     check_inside(where, shard)
 
     def unusual_weights_file(self, base_name: str | None, markers: Collection[str]) -> str | None:

@@ -116,7 +116,7 @@ def test_a_prompt_that_cannot_be_answered_is_refused(refused, folder, words, cau
 
 def test_a_folder_without_a_model_is_refused(refused, tmp_path):
     assert str(tmp_path) in refused("generate", "--model", tmp_path)
-    assert str(tmp_path / "absent") in refused("generate", "--model", tmp_path / "absent")
+    assert f"there is no folder {tmp_path / 'absent'}" in refused("generate", "--model", tmp_path / "absent")
 
 
 @pytest.mark.hub
