@@ -75,7 +75,6 @@ class KernelLinear(nn.Module):
 class Bench:
     sizes: Architecture
     device: torch.device
-    profile: bool = False
 
     @property
     def tolerance(self) -> float:
@@ -95,6 +94,11 @@ class Bench:
             for group in filter(None, groups)
             for name in contenders
         ]
+
+    def profile_job(self, case: Case) -> Job:
+        """It must come last: the profiler makes every later launch in its process slower."""
+        runs = [(WHOLE, case)]
+        return Job("profile", functools.partial(self._measure, "qops", runs, True), self._bytes("qops", runs))
 
     def quantize_job(self) -> Job:
         return Job("quantize_", self._quantize, self._bytes("bf16", []))
@@ -128,7 +132,9 @@ class Bench:
         yield QuantizeCost(time.perf_counter() - start, extra)
 
     @torch.no_grad()
-    def _measure(self, contender: str, runs: Sequence[tuple[str, Case]]) -> Iterator[Row | Profile | None]:
+    def _measure(
+        self, contender: str, runs: Sequence[tuple[str, Case]], profile: bool = False
+    ) -> Iterator[Row | Profile | None]:
         reference = self._float_block()
         model = _convert(reference, contender)
         llama.repeat_block(reference, self.sizes.num_hidden_layers, share_weights=True)
@@ -138,10 +144,10 @@ class Bench:
             gc.collect()
             torch.cuda.empty_cache()  # for the other jobs
             with mock.patch.dict(os.environ, {"QOPS_FUSION": "0"} if contender == "qops-unfused" else {}):
-                yield from self._run(contender, mode, case, model, reference)
+                yield from self._run(contender, mode, case, model, reference, profile)
 
     def _run(
-        self, contender: str, mode: str, case: Case, model: Any, reference: Any
+        self, contender: str, mode: str, case: Case, model: Any, reference: Any, profile: bool
     ) -> Iterator[Row | Profile | None]:
         feed = _feeder(model, case)
         expected = feed(reference).float()
@@ -149,16 +155,15 @@ class Bench:
         step()  # compiles
 
         yield TURN
+        if profile:
+            yield Profile(f"{contender}, {mode}, {case}\n{_profile(step, self.device)}\n")
+            return
         if mode != EAGER and case.tokens == 1:
             us, logits = timing.measure([step], self.device)
         else:
             us, logits = timing.wall_clock(step, self.device)
         error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
         yield Row(contender, mode, case, us / 1e3, error)
-
-        if self.profile and contender == "qops" and mode == WHOLE:
-            yield TURN
-            yield Profile(f"{contender}, {mode}, {case}\n{_profile(step, self.device)}\n")
 
 
 def _queued_seconds(contender: str, runs: Sequence[tuple[str, Case]]) -> float:

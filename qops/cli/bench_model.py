@@ -64,7 +64,7 @@ def bench_model(
     target = options.use_device(device)
     given = model, contenders, cases, modes
     model, contenders, cases, modes = (a or b for a, b in zip(given, _DEFAULTS[target.type], strict=True))
-    bench = suite.Bench(model_named(model, blocks), target, profile)
+    bench = suite.Bench(model_named(model, blocks), target)
     names = _among(contenders, suite.CONTENDERS, "contender")
     if "tinygemm" in names and target.type != "cuda":
         raise ValueError("tinygemm needs a CUDA GPU")
@@ -76,6 +76,7 @@ def bench_model(
         for case in steps
     ]
     work = bench.jobs(names, runs) + [bench.quantize_job()] * ("quantize" in options.items(cases))
+    work += [bench.profile_job(case) for mode, case in runs if profile and mode == suite.WHOLE]
     memory = torch.cuda.mem_get_info()[0] if target.type == "cuda" else math.inf
     out.mkdir(parents=True, exist_ok=True)
 

@@ -32,14 +32,14 @@ def test_times_every_contender_on_every_case(bench, device):
     assert "qops vs bf16" in out and "quantize_ with marlin_int4() took" in out
 
 
-def test_a_model_or_a_block_is_compiled_once(bench, monkeypatch, device, tmp_path):
+def test_a_model_or_a_block_is_compiled_once_and_again_for_its_profile(bench, monkeypatch, device, tmp_path):
     counter = CompileCounter()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     options = "--modes compiled --cases decode-1,decode-2 --contenders qops --profile"
     code, out, rows = bench(f"--device {device} {options}")
     assert code == 0, out
     assert rows == [("qops", "compiled", "decode-1"), ("qops", "compiled by block", "decode-2")]
-    assert counter.frame_count == 2
+    assert counter.frame_count == 3
     assert "# of Calls" in (tmp_path / "profile.txt").read_text()
 
 
