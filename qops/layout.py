@@ -78,6 +78,11 @@ class PackedWeight(NamedTuple):
             size *= 2
         return size if groups > 1 else PER_CHANNEL
 
+    def input_columns(self) -> Tensor:
+        """The inverse of `order`: the packed column of each input."""
+        assert self.order is not None
+        return self.order.argsort()[self.columns - self.extent.shape[1] :]  # the -1s sort to the front
+
     def check(self) -> None:
         """Refuses tensors that do not fit together. It reads no data."""
         kind = weight_type_named(self.weight_type)
@@ -173,7 +178,7 @@ def unpack(packed: PackedWeight, scheme: Scheme | None = None) -> PlainWeight:
     if packed.order is None:
         codes = codes[:, :k]
     else:
-        column_of_input = packed.order.argsort()[packed.columns - k :]  # the -1s sort to the front
+        column_of_input = packed.input_columns()
         codes, group_index = codes[:, column_of_input], (column_of_input // packed.group_size).int()
 
     def table(t: Tensor | None) -> Tensor | None:

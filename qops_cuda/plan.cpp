@@ -128,7 +128,7 @@ struct Costs {
 
 constexpr Costs kWgmmaCosts = {1.82, 2.45, 0.84, 26, 0.71, 1.02, 0.66, 0, 3480, 116, 30, 0.2, 0.11, 0.11};
 constexpr Costs kMmaCosts = {2.0, 3.9, 1.2, 0, 0.73, 0, 0.87, 1.9, 2200, 3100, 0, 0.69, 0, 0.21};
-constexpr double kSecondLaunchCycles = 1500;
+constexpr double kSecondLaunchCycles = 3500;
 
 // Of things that overlap, but not perfectly.
 double soft_max(double a, double b, double c = 0) { return std::cbrt(a * a * a + b * b * b + c * c * c); }
@@ -141,8 +141,12 @@ double cycles(const Workload& work, const Plan& plan) {
   // The busiest SM gets `load` CTAs, in `rounds` of those that fit together.
   const double seats =
       work.loop == Loop::kWgmma ? work.gpu.clusters[plan.split] : 1.0 * work.gpu.sms() / plan.split;
-  const double tiles = 1.0 * plan.token_tiles * plan.channel_tiles, load = std::ceil(tiles / seats);
+  const double tiles = 1.0 * plan.token_tiles * plan.channel_tiles;
   const double room = resident(tile, plan.shared_bytes - kWgmmaBarrierBytes);
+  // At two CTAs to an SM, a cluster needs only half the SMs, and fits in the corners that it left empty.
+  const bool doubles_up = work.loop == Loop::kWgmma && room > 1 && plan.split % 2 == 0 &&
+                          tiles <= work.gpu.clusters[plan.split / 2];
+  const double load = std::min(std::ceil(tiles / seats), doubles_up ? 2 : tiles);
   const double together = std::min(load, room), rounds = std::ceil(load / together);
   // Where there is room, clusters of an odd size double up on some SMs long before the rest are taken.
   const double busy = std::min(tiles * plan.split / work.gpu.sms(), 1.0);

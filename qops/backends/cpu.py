@@ -1,7 +1,7 @@
 """The PyTorch path: decodes a few inputs at a time to float32, and multiplies them while they are in cache.
 
 A block is decoded transposed, as [inputs, channels]. Only whole words then change places, and every later
-pass runs along channels, as the scales do. `dequantize` serves every device, and never waits for one.
+pass runs along channels, as the scales do. `dequantize` runs on any device, and never waits for one.
 `linear` is for installs that lack the library of `cpu_kernel`.
 """
 

@@ -52,7 +52,7 @@ def to_int8(values, LOW: tl.constexpr):
     return shifted.to(tl.int32, bitcast=True).to(tl.int8)
 
 
-@triton.jit(do_not_specialize=["n", "columns", "groups", "blocks_per_group"])
+@triton.jit(do_not_specialize=["n", "groups", "blocks_per_group"])
 def _dequantize(
     w_ptr,
     codes_ptr,
@@ -60,10 +60,8 @@ def _dequantize(
     zeros_ptr,
     offsets_ptr,
     channel_scales_ptr,
-    order_ptr,
     n,
     k,
-    columns,
     groups,
     blocks_per_group,
     WEIGHT_TYPE: tl.constexpr,
@@ -71,8 +69,8 @@ def _dequantize(
     INTEGER: tl.constexpr,
     GROUPS_PER_BLOCK: tl.constexpr,
 ):
-    """One block of 64 channels by 64 columns, by the same steps as `PlainWeight.dequantize`."""
-    blocks = tl.cdiv(columns, 64)
+    """One block of 64 channels by 64 packed columns, by the same steps as `PlainWeight.dequantize`."""
+    blocks = tl.cdiv(k, 64)
     tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     channels = tile * 64 + tl.arange(0, 64)
     group = tl.minimum(
@@ -97,25 +95,22 @@ def _dequantize(
         w *= tl.load(channel_scales_ptr + channels)[:, None, None]
 
     inputs = block * 64 + tl.arange(0, 64)
-    if order_ptr is not None:
-        inputs = tl.load(order_ptr + inputs, inputs < columns, other=-1)
-    mask = (channels < n)[:, None] & ((inputs >= 0) & (inputs < k))[None, :]
+    mask = (channels < n)[:, None] & (inputs < k)[None, :]
     tl.store(w_ptr + channels.to(tl.int64)[:, None] * k + inputs[None, :], w.reshape(64, 64), mask)
 
 
 def dequantize(w: PackedWeight, dtype: torch.dtype) -> Tensor:
     (n, k, _), kind, blocks = w.extent.shape, WEIGHT_TYPES[w.weight_type], triton.cdiv(w.columns, BLOCK_K)
     # The interpreter truncates to bf16.
-    dense = w.codes.new_empty(n, k, dtype=torch.float32 if w.codes.is_cpu else dtype)
-    if n * k > 0:
+    dense = w.codes.new_empty(n, w.columns, dtype=torch.float32 if w.codes.is_cpu else dtype)
+    if dense.numel():
         group_size = blocks * BLOCK_K if w.group_size == PER_CHANNEL else w.group_size
-        operands = w.codes, w.scales, w.zeros, w.offsets, w.channel_scales, w.order
+        operands = w.codes, w.scales, w.zeros, w.offsets, w.channel_scales
         with torch.cuda.device_of(dense):
             _dequantize[triton.cdiv(n, TILE_N) * blocks,](
                 dense,
                 *(None if t is None else t.contiguous() for t in operands),
                 n,
-                k,
                 w.columns,
                 groups=len(w.scales),
                 blocks_per_group=triton.cdiv(group_size, BLOCK_K),
@@ -125,4 +120,6 @@ def dequantize(w: PackedWeight, dtype: torch.dtype) -> Tensor:
                 GROUPS_PER_BLOCK=triton.cdiv(BLOCK_K, group_size),
                 enable_fp_fusion=False,
             )
+    if w.order is not None:  # far faster than if the kernel scattered its results
+        dense = dense.gather(1, w.input_columns().expand(n, k))
     return dense.to(dtype)

@@ -21,9 +21,11 @@ from qops.bench.shapes import shapes_named
 from qops.quantize.configs import marlin_int4
 from qops.tensor import MarlinQTensor
 
-# Two layers each of Qwen3-14B, Gemma-2-2B and Phi-3-mini, and three tensor-parallel shards of Llama.
+# Two layers each of Gemma-3-12B, Qwen2.5-14B and Falcon-7B, and three tensor-parallel shards of Llama.
 # The cost model was fitted to none of them.
-UNSEEN_SHAPES = "5120x7168,17408x5120,2304x18432,9216x2304,3072x9216,3072x3072,4096x1536,3584x4096,8192x2560"
+UNSEEN_SHAPES = (
+    "3840x8192,15360x3840,5120x27648,13824x5120,4544x4672,18176x4544,4096x3072,3584x4096,8192x7168"
+)
 _SPLITS_AND_PAIRS = ((1, 2), *((split, 1) for split in range(1, 9)))
 _FINALISTS = 2
 
