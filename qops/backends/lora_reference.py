@@ -1,6 +1,7 @@
 """The definition of the LoRA ops in plain PyTorch. It serves the CPU, and reads the routing on the host."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -10,12 +11,15 @@ from qops.backends.invariance import matmul
 from qops.routing import Routing
 
 
-def _adapters(w: Tensor, routing: Routing, m: int) -> Iterator[tuple[int, Tensor]]:
-    """Each slot of `w` that is in use, with its rows."""
-    slots = routing.slot_of_rows(m)
-    for slot in slots.unique().tolist():
+def _adapters(w: Tensor, routing: Routing, m: int) -> Iterator[tuple[int, Tensor | slice]]:
+    """Each slot of `w` that is in use, with its rows. Neighbouring rows are a slice, which copies nothing."""
+    rows_of = defaultdict(list)
+    for row, slot in enumerate(routing.slot_of_rows(m).tolist()):
+        rows_of[slot].append(row)
+    for slot, rows in rows_of.items():
         if 0 <= slot < len(w):
-            yield slot, (slots == slot).nonzero()[:, 0]
+            is_run = rows[-1] - rows[0] == len(rows) - 1
+            yield slot, slice(rows[0], rows[-1] + 1) if is_run else torch.tensor(rows, device=w.device)
 
 
 def _rank(ranks: Tensor | None, slot: int, limit: int) -> int:
@@ -33,16 +37,23 @@ def expand(
 ) -> None:
     for slot, rows in _adapters(b, routing, len(v)):
         if rank := _rank(ranks, slot, b.shape[2]):
-            update = matmul(v[rows, :rank].float(), b[slot, :, :rank].float().T)
-            y[rows] = (y[rows] + (update if scales is None else update * scales[slot])).to(y.dtype)
+            _update(
+                y, rows, v[rows, :rank].float(), b[slot, :, :rank], None if scales is None else scales[slot]
+            )
 
 
 def lora(
     y: Tensor, x: Tensor, a: Tensor, b: Tensor, routing: Routing, ranks: Tensor | None, scales: Tensor | None
 ) -> None:
-    v = x.new_zeros(len(x), a.shape[1], dtype=torch.float32)
-    shrink(v, x, a, routing, ranks)
-    expand(y, v, b, routing, ranks, scales)
+    for slot, rows in _adapters(a, routing, len(x)):
+        if rank := _rank(ranks, slot, a.shape[1]):
+            v = matmul(x[rows].float(), a[slot, :rank].float().T)
+            _update(y, rows, v, b[slot, :, :rank], None if scales is None else scales[slot])
+
+
+def _update(y: Tensor, rows: Tensor | slice, v: Tensor, b: Tensor, scale: Tensor | None) -> None:
+    update = matmul(v, b.float().T)
+    y[rows] = (y[rows] + (update if scale is None else update * scale)).to(y.dtype)
 
 
 def _rows(starts: Tensor, ends: Tensor) -> list[slice]:
