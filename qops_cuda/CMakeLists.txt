@@ -1,4 +1,4 @@
-set(formats Int4 Int4Fine Int4Mixed Int4Offset Int4Wide Int8 Int8Wide Fp8 Fp8Wide Nvfp4 Mxfp4 Qqq ChannelA8 GroupA8 GroupFp8) # as in formats.h
+set(formats Int4 Int4Fine Int4Mixed Int4Offset Int4Wide Int8 Int8Wide Fp8 Fp8Wide Nvfp4 Mxfp4 Qqq ChannelA8 GroupA8 GroupFp8) # as in formats/formats.h
 
 # Architectures: TORCH_CUDA_ARCH_LIST, else the local GPUs, else one for each family.
 set(wanted "$ENV{TORCH_CUDA_ARCH_LIST}")
@@ -43,7 +43,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 
-add_library(qops_cuda MODULE binding.cpp linear.cpp plan.cpp tensor_maps.cpp)
+include_directories(.) # every #include gives its path from here
+
+add_library(qops_cuda MODULE binding/binding.cpp gemm/linear.cpp gemm/plan/plan.cpp gemm/tensor_maps.cpp)
 target_include_directories(qops_cuda SYSTEM PRIVATE ${torch_dir}/include)
 target_compile_definitions(qops_cuda PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 # The stable ABI's symbols come from the torch that is already loaded, so no path to this one is kept.
@@ -63,13 +65,14 @@ function(add_kernels name)
   target_sources(qops_cuda PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-add_kernels(small_kernels SOURCES gather.cu partials.cu probe.cu quantize_tokens.cu rms_norm.cu OPTIONS ${gencodes})
+add_kernels(small_kernels OPTIONS ${gencodes}
+  SOURCES gemm/epilogue/partials.cu passes/gather.cu passes/quantize_tokens.cu passes/rms_norm.cu runtime/probe.cu)
 add_kernels(lora_kernels SOURCES lora/fused.cu OPTIONS ${gencodes})
 target_sources(qops_cuda PRIVATE lora/binding.cpp lora/plan.cpp)
 foreach(format IN LISTS formats)
-  add_kernels(mma_${format} SOURCES mma_gemm.cu OPTIONS -DQOPS_FORMAT=k${format} ${gencodes})
+  add_kernels(mma_${format} SOURCES gemm/mma_gemm.cu OPTIONS -DQOPS_FORMAT=k${format} ${gencodes})
   if(hopper IN_LIST gencodes)
-    add_kernels(wgmma_${format} SOURCES wgmma_gemm.cu OPTIONS -DQOPS_FORMAT=k${format} ${hopper})
+    add_kernels(wgmma_${format} SOURCES gemm/wgmma_gemm.cu OPTIONS -DQOPS_FORMAT=k${format} ${hopper})
   endif()
 endforeach()
 target_compile_definitions(qops_cuda PRIVATE QOPS_WITH_WGMMA=$<TARGET_EXISTS:wgmma_Int4>)

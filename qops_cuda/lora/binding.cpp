@@ -2,9 +2,9 @@
 // qops/lora_ops.py, which serves those that are large or lie awkwardly, and explains those that are wrong.
 #include <array>
 
-#include "../linear.h"
-#include "../torch_abi.h"
-#include "lora.h"
+#include "binding/torch_abi.h"
+#include "gemm/linear.h"
+#include "lora/lora.h"
 
 namespace qops::lora {
 namespace {

@@ -3,8 +3,8 @@
 // A team (team.cuh) takes one job (jobs.cuh) at a time. Its CTAs split the inputs to shrink, exchange their
 // shares of the rank vector v, and split the channels to expand (task.cuh). When jobs are few, several teams
 // shrink the same one, and each expands a part of it.
-#include "../launch.cuh"
-#include "task.cuh"
+#include "lora/task.cuh"
+#include "runtime/launch.cuh"
 
 namespace qops::lora {
 namespace {

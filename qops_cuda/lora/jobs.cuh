@@ -2,8 +2,8 @@
 // costs less than another launch would, and all come to the same list.
 #pragma once
 
-#include "../ptx.cuh"
-#include "lora.h"
+#include "lora/lora.h"
+#include "ptx/ptx.cuh"
 
 namespace qops::lora {
 

@@ -1,7 +1,7 @@
 // One call of qops::lora, as the fused kernel sees it. qops/lora_ops.py states the contract.
 #pragma once
 
-#include "../launch.h"
+#include "runtime/launch.h"
 
 namespace qops::lora {
 

@@ -2,7 +2,7 @@
 // there could be, and the kernel spreads fewer over the same teams.
 #include <algorithm>
 
-#include "lora.h"
+#include "lora/lora.h"
 
 namespace qops::lora {
 

@@ -10,8 +10,8 @@
 // the job's last hold anything, which stays in those rows of every product.
 #pragma once
 
-#include "../pairs.cuh"
-#include "team.cuh"
+#include "formats/pairs.cuh"
+#include "lora/team.cuh"
 
 namespace qops::lora {
 

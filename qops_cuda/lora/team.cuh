@@ -1,8 +1,8 @@
 // The CTAs that share a job: a cluster, or one CTA where there are no clusters.
 #pragma once
 
-#include "../ptx_hopper.cuh"
-#include "jobs.cuh"
+#include "lora/jobs.cuh"
+#include "ptx/ptx_hopper.cuh"
 
 namespace qops::lora {
 

@@ -1,0 +1,164 @@
+// The tensors of one GEMM, checked and turned into the kernels' description of it. qops/ops.py explains bad
+// input at more length; the checks here are what keeps a kernel inside its memory.
+#pragma once
+
+#include <bit>
+#include <string_view>
+
+#include "binding/torch_abi.h"
+#include "gemm/gemm.h"
+
+namespace qops {
+
+// As PackedWeight.group_size: only one power of two cuts the columns into that many groups.
+inline int group_shift_of(std::string_view weight_type, int64_t columns, int64_t groups) {
+  if (weight_type == "nvfp4") return 4;
+  if (weight_type == "mxfp4") return 5;
+  if (groups <= 1) return kOneGroupShift;
+  return std::clamp<int>(std::bit_width(uint64_t(ceil_div(columns, groups) - 1)), 5, kOneGroupShift);
+}
+
+// The fastest decoder that is exact for these tables. "qqq" has none for 16-bit activations.
+inline std::optional<Format> format_for_16_bits(std::string_view weight_type, const Gemm& g) {
+  using enum Format;
+  const bool narrow = g.scales.type == g.activation, offsets = size_of(g.zeros.type) > 1;
+  if (weight_type == "int4") {
+    if (narrow && !offsets) return g.group_shift >= 7 ? kInt4 : kInt4Fine;
+    if (g.scales.type == Element::kHalf && !offsets && g.group_shift >= 7) return kInt4Mixed;
+    return narrow && (g.zeros.type == g.activation || g.zeros.type == Element::kFloat) ? kInt4Offset
+                                                                                       : kInt4Wide;
+  }
+  if (weight_type == "int8") return narrow && !offsets ? kInt8 : kInt8Wide;
+  if (weight_type == "qqq") return {};
+  require(weight_type == "fp8" || weight_type == "nvfp4" || weight_type == "mxfp4", "weight_type",
+          "is unknown");
+  require(!g.zeros.data, "zeros and offsets", "need integer weights");
+  return weight_type == "nvfp4" ? kNvfp4 : weight_type == "mxfp4" ? kMxfp4 : narrow ? kFp8 : kFp8Wide;
+}
+
+// Also moves scales that need not be applied group by group to the epilogue, which keeps the sums exact.
+inline std::optional<Format> format_for_8_bits(std::string_view weight_type, Loop loop, Gemm& g) {
+  using enum Format;
+  const bool integers = g.activation == Element::kInt8;
+  if (g.zeros.data) return {};
+  if (weight_type == "qqq" && integers && g.scales.type == Element::kHalf && g.out.channel_scales.data)
+    return kQqq;
+  if (weight_type != "int4") return {};
+  if (integers && g.groups == 1) {
+    if (g.out.channel_scales.data) return {};
+    std::swap(g.scales, g.out.channel_scales);
+    return kChannelA8;
+  }
+  if (loop != Loop::kWgmma || g.group_shift < 7) return {};
+  return integers ? kGroupA8 : kGroupFp8;
+}
+
+// A tensor that lies awkwardly is replaced by a copy, which may be freed as soon as the kernels are queued:
+// the caching allocator reuses memory in stream order.
+struct Operands {
+  Tensor x, extent, codes, scales;
+  Optional zeros, offsets, channel_scales, order;
+  std::string weight_type;
+  Optional bias, token_scales;
+  bool packed_tokens = false;  // x has 8 bits, as quantize_tokens returns it
+
+  int device() const { return x.get_device_index(); }
+  int64_t columns() const { return order ? order->numel() : extent.size(1); }
+  const Tensor& like_y() const { return packed_tokens ? extent : x; }
+
+  // All but y, and a 16-bit x. Empty if no kernel of that loop serves the call.
+  std::optional<Gemm> describe(Loop loop) {
+    require(extent.dim() == 3 && scales.dim() == 2, "extent or scales", "has the wrong number of dimensions");
+    const int64_t n = extent.size(0),
+                  width = round_up<int64_t>(extent.size(1), packed_tokens ? kRowBytes : 1);
+    require(x.dim() > 0 && x.sizes().back() == width, "x", "does not have the weight's number of inputs");
+    const Element type = element_of(x), result = packed_tokens ? element_of(extent) : type;
+    require(size_of(result) > 1, "the result", "must be float16, bfloat16 or float32");
+    require(!packed_tokens || type == Element::kInt8 || type == Element::kE4m3, "x",
+            "must be int8 or float8_e4m3fn");
+    if (n == 0 || x.numel() == 0 || columns() == 0) return {};
+
+    const int64_t m = x.numel() / width;
+    require(std::max({m, n, width, columns()}) < kSizeLimit, "a size", "is not below 2^30");
+    Gemm g{.m = int(m), .n = int(n), .k = int(round_up<int64_t>(columns(), kBlockInputs))};
+    g.activation = type == Element::kFloat ? Element::kBFloat16 : type;
+    describe_weight(g);
+    describe_output(g, result);
+    const auto format =
+        packed_tokens ? format_for_8_bits(weight_type, loop, g) : format_for_16_bits(weight_type, g);
+    if (!format) return {};
+    g.format = *format;
+    if (packed_tokens) {
+      require(info(g.format).scales_sums || columns() < kExactInputs, "the weight",
+              "has too many inputs for exact int32 sums");
+      g.x = dense_data<char>("x", x, device(), x.sizes().vec());
+      g.x_stride = width;
+    }
+    return g;
+  }
+
+  // A 16-bit or float32 x.
+  Gather describe_source(const Gemm& g) {
+    if (!row_stride(x)) x = torch::stable::contiguous(x);
+    Gather source{x.const_data_ptr(),  element_of(x), *row_stride(x), g.m,
+                  int(extent.size(1)), nullptr,       int(columns())};
+    if (order) {
+      require(order->scalar_type() == ScalarType::Int && columns() % 4 == 0, "order",
+              "must be whole groups of int32");
+      source.order = data<int>("order", *order, true, columns());
+    }
+    return source;
+  }
+
+  Tensor allocate_y(Gemm& g) const {
+    std::vector<int64_t> sizes = x.sizes().vec();
+    sizes.back() = g.n;
+    Tensor y = empty(sizes, dtype_of(like_y()), device());
+    g.out.y = y.data_ptr();
+    return y;
+  }
+
+ private:
+  template <class T, class... Sizes>
+  const T* data(const char* name, Tensor& t, bool must_align, Sizes... sizes) {
+    return dense_data<T>(name, t, device(), std::array{int64_t{sizes}...}, must_align);
+  }
+
+  void describe_weight(Gemm& g) {
+    g.group_shift = group_shift_of(weight_type, columns(), scales.size(0));
+    g.groups = ((columns() - 1) >> g.group_shift) + 1;
+    require(codes.scalar_type() == ScalarType::Int, "codes", "must be int32");
+    const int chunk_inputs = weight_type.ends_with("8") ? 32 : 64;
+    g.codes = data<char>("codes", codes, true, g.tiles(), g.k / chunk_inputs, kChunkBytes / 4);
+
+    auto table = [&](const char* name, Tensor& t, bool bytes) {
+      const Element type = element_of(t);
+      require(bytes ? type == Element::kByte : size_of(type) > 1, name, "has the wrong dtype");
+      return Table{data<char>(name, t, true, g.groups, g.padded_n()), type};
+    };
+    g.scales = table("scales", scales, weight_type.ends_with("fp4"));
+    require(!zeros || !offsets, "zeros and offsets", "exclude each other");
+    if (zeros) g.zeros = table("zeros", *zeros, true);
+    if (offsets) g.zeros = table("offsets", *offsets, false);
+  }
+
+  void describe_output(Gemm& g, Element type) {
+    g.out.type = type;
+    if (channel_scales) {
+      require(element_of(*channel_scales) == Element::kFloat, "channel_scales", "must be float32");
+      g.out.channel_scales = {data<char>("channel_scales", *channel_scales, false, g.padded_n()),
+                              Element::kFloat};
+    }
+    if (token_scales) {
+      require(element_of(*token_scales) == Element::kFloat, "token_scales", "must be float32");
+      g.out.token_scales = dense_data<float>("token_scales", *token_scales, device(),
+                                             {x.sizes().data(), x.sizes().size() - 1}, false);
+    }
+    if (bias) {
+      require(element_of(*bias) == type, "bias", "must have the dtype of the result");
+      g.out.bias = {data<char>("bias", *bias, false, g.n), type};
+    }
+  }
+};
+
+}  // namespace qops

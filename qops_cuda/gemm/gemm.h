@@ -1,0 +1,133 @@
+// One call, y = x w^T, as the binding hands it to the kernels. Nothing here knows of torch.
+//
+// Vocabulary: m counts tokens, n output channels and k inputs. The kernels compute y^T = w x^T, because only
+// the A operand of wgmma may come from registers, where the weights are decoded.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/formats.h"
+
+namespace qops {
+
+// The packed layout, which qops/layout.py defines.
+constexpr int kTileChannels = 64;  // n is padded to this
+constexpr int kBlockInputs = 64;   // and k to this
+constexpr int kStripChannels = 16;
+constexpr int kStripBytes = 512;   // what one warp reads at once: 16 bytes a lane
+constexpr int kChunkBytes = 2048;  // the four strips of a tile
+
+// Shared memory holds x in rows of this many bytes, and in global memory its rows are padded to them.
+constexpr int kRowBytes = 128;
+// Below this many inputs, no sum of products of two int8s can overflow.
+constexpr int kExactInputs = 1 << 17;
+
+template <class T>
+constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+constexpr T round_up(T a, T b) {
+  return ceil_div(a, b) * b;
+}
+
+enum class Element { kNone, kByte, kInt8, kE4m3, kHalf, kBFloat16, kFloat };
+
+constexpr int size_of(Element e) {
+  return e == Element::kNone ? 0 : e < Element::kHalf ? 1 : e == Element::kFloat ? 4 : 2;
+}
+
+constexpr int kOneGroupShift = 30;  // sizes are below 2^30
+
+// A tensor whose type is known only at run time.
+struct Table {
+  const char* data = nullptr;
+  Element type = Element::kNone;
+};
+
+// y[m, n] = sum * token_scales[m] * channel_scales[n] + bias[n]. Any of the three may be absent.
+struct Output {
+  void* y = nullptr;
+  Element type = Element::kNone;
+  Table bias, channel_scales;
+  const float* token_scales = nullptr;
+};
+
+struct Gemm {
+  int m, n, k;  // k is padded to whole blocks
+  Format format;
+  Element activation;
+  const char* x;     // rows aligned to 16 bytes
+  int64_t x_stride;  // in bytes
+  const char* codes;
+  Table scales;  // [groups, padded n]; absent for kChannelA8
+  Table zeros;   // bytes are integer zero points, and floats are offsets; may be absent
+  int groups;
+  int group_shift;  // input k is in group k >> group_shift
+  Output out;
+
+  constexpr int tiles() const { return ceil_div(n, kTileChannels); }
+  constexpr int padded_n() const { return tiles() * kTileChannels; }
+
+  // Whether results can leave in aligned rows of 16 bits, with token scales just where x has 8 bits.
+  constexpr bool has_plain_output() const {
+    return size_of(out.type) == 2 && n % 8 == 0 &&
+           (out.token_scales != nullptr) == (size_of(activation) == 1);
+  }
+};
+
+// gate(v) = v * sigmoid(v * (linear + cubic * v^2)), which covers SiLU and the tanh form of GELU.
+struct Gate {
+  float linear = 0, cubic = 0;
+
+  constexpr bool is_on() const { return linear != 0; }
+};
+
+constexpr int kMaxParts = 3;
+
+// Weights that share x, and one launch of the Hopper loop. They differ only in n and in their pointers. With
+// a gate there are two, and the first one's y receives gate(first) * second.
+struct Gemms {
+  Gemm parts[kMaxParts];
+  int count = 1;
+  Gate gate;
+};
+
+// Activations that a GEMM cannot read where they lie: see gather.cu.
+struct Gather {
+  const void* x;
+  Element type;
+  int64_t x_stride;  // in elements
+  int m, k;
+  const int* order;  // null: in order
+  int columns;       // entries of `order`, or k
+  void* out;         // [m, columns padded to whole blocks]
+};
+
+// See quantize_tokens.cu.
+struct TokenQuantization {
+  const void* x;  // rows aligned to 16 bytes
+  Element type;
+  int64_t x_stride;  // in elements
+  int m, k;          // k is a multiple of 8
+  Element code_type;
+  void* codes;  // [m, k padded to whole rows]
+  float* scales;
+};
+
+// See rms_norm.cu. All are dense and aligned to 16 bytes.
+struct RmsNorm {
+  const void *x, *residual, *weight;  // the residual may be null, and then so is `sum`
+  void *y, *sum;
+  Element type;  // of 16 bits
+  int m, k;      // k is a multiple of 8
+  float epsilon, offset;
+};
+
+constexpr int kMaxNormInputs = 16384;
+
+// qops/backends/cuda.py uses these numbers.
+enum class Loop { kWgmma, kMma };
+
+}  // namespace qops

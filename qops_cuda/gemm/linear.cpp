@@ -1,0 +1,105 @@
+#include "gemm/linear.h"
+
+#include <mutex>
+#include <utility>
+
+namespace qops {
+namespace {
+
+const std::optional<Device>& device_at(int index) {
+  static std::optional<Device> devices[kMaxDevices];
+  static std::once_flag asked[kMaxDevices];
+  std::call_once(asked[index], [&] { devices[index] = probe_device(index); });
+  return devices[index];
+}
+
+template <int... kFormats>
+void launch_loop(Loop loop, const Gemms& all, const Plan& plan, Queue queue,
+                 std::integer_sequence<int, kFormats...>) {
+  const int format = int(all.parts[0].format);
+  if (loop == Loop::kMma) {
+    std::array{&launch_mma<Format(kFormats)>...}[format](all.parts[0], plan, queue);
+  } else if constexpr (QOPS_WITH_WGMMA) {
+    std::array{&launch_wgmma<Format(kFormats)>...}[format](all, plan, queue);
+  }
+}
+
+Workload workload_of(Loop loop, const Gemms& all, bool follows_pass, int device) {
+  const Gemm& g = all.parts[0];
+  Workload work{.loop = loop,
+                .format = g.format,
+                .m = g.m,
+                .k = g.k,
+                .gated = all.gate.is_on(),
+                .plain_output = true,
+                .gpu = device_at(device)->gpu,
+                .follows_pass = follows_pass,
+                .batch_invariant = batch_invariant};
+  for (int part = 0; part < all.count; ++part) {
+    work.n[part] = all.parts[part].n;
+    work.plain_output &= all.parts[part].has_plain_output();
+  }
+  return work;
+}
+
+// The search takes longer than a launch, and a model repeats a few shapes.
+std::optional<Schedule> schedule_for(const Workload& work) {
+  if (tuning != Tuning{}) return make_schedule(work, tuning);
+  thread_local std::pair<Workload, std::optional<Schedule>> recent[32];
+  thread_local unsigned misses = 0;
+  for (const auto& [seen, schedule] : recent) {
+    if (seen == work) return schedule;
+  }
+  return (recent[misses++ % std::size(recent)] = {work, make_schedule(work, tuning)}).second;
+}
+
+bool is_readable_in_place(const Gather& s) {
+  const bool aligned = reinterpret_cast<uintptr_t>(s.x) % 16 == 0 && s.x_stride % 8 == 0;
+  return aligned && !s.order && size_of(s.type) == 2 && s.k % kBlockInputs == 0 && s.x_stride >= s.k;
+}
+
+}  // namespace
+
+bool loop_runs(Loop loop, int index) {
+  const std::optional<Device>& device = device_at(index);
+  return device && (loop == Loop::kMma || (QOPS_WITH_WGMMA && device->is_hopper));
+}
+
+std::optional<Loop> choose_loop(int device) {
+  const int forced = forced_loop;
+  for (const Loop loop : {Loop::kWgmma, Loop::kMma}) {
+    if ((forced == -1 || forced == int(loop)) && loop_runs(loop, device)) return loop;
+  }
+  return {};
+}
+
+bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const Allocate& allocate) {
+  const bool in_place = source && is_readable_in_place(*source);
+  const auto schedule = schedule_for(workload_of(loop, all, !in_place, queue.device));
+  if (!schedule) return false;
+  const auto& [head, tail] = *schedule;
+  check(cudaSetDevice(queue.device));  // a new thread has no context yet, and tensor maps need one
+
+  Gemm& g = all.parts[0];
+  if (in_place) {
+    g.x = static_cast<const char*>(source->x);
+    g.x_stride = source->x_stride * 2;
+  } else if (source) {
+    g.x_stride = int64_t{g.k} * 2;
+    Gather copy = *source;
+    copy.out = allocate(g.m * g.x_stride);
+    g.x = static_cast<const char*>(copy.out);
+    gather(copy, queue);
+  }
+
+  const Gemm whole = g;
+  const bool two_passes = loop == Loop::kMma && head.split > 1;
+  if (two_passes) g.out = {allocate(sizeof(float) * head.split * g.m * g.n), Element::kFloat};
+  constexpr auto kFormats = std::make_integer_sequence<int, int(Format::kCount)>{};
+  launch_loop(loop, all, head, queue, kFormats);
+  if (tail) launch_loop(loop, all, *tail, queue, kFormats);
+  if (two_passes) sum_partials(static_cast<const float*>(g.out.y), head.split, whole, queue);
+  return true;
+}
+
+}  // namespace qops

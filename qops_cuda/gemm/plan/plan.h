@@ -1,0 +1,77 @@
+// The choice of tile, split and pipeline depth for a call. Plain C++: it needs no GPU.
+#pragma once
+
+#include <optional>
+
+#include "gemm/plan/tile_lists.h"
+
+namespace qops {
+
+constexpr int kMaxTiles = 1 << 30;
+constexpr int kMaxSplitTokens = 65535;  // the height of a grid
+
+struct Gpu {
+  // How many clusters of each size run at once, at one CTA to an SM. A cluster lies within one GPC, so this
+  // is less than the SMs over the size.
+  int clusters[kMaxSplit + 1];
+
+  int sms() const { return clusters[1]; }
+  bool operator==(const Gpu&) const = default;
+};
+
+// All that the choice depends on.
+struct Workload {
+  Loop loop;
+  Format format;
+  int m, n[kMaxParts], k;  // n is 0 for a part that is absent
+  int gated;
+  int plain_output;  // Gemm::has_plain_output
+  Gpu gpu;
+  int follows_pass = false;     // a kernel that gathers or quantizes x comes first
+  int batch_invariant = false;  // k must be summed in an order that does not depend on m
+  int done[kMaxParts] = {};     // channels that an earlier launch computes
+
+  bool operator==(const Workload&) const = default;
+};
+
+// Overrides of the first launch for sweeps and tests, with the meanings of Plan, but `prefetch` in KB for
+// each SM. -1 leaves the choice to the cost model, and so does a tile that the format lacks.
+struct Tuning {
+  int tile = -1, split = -1, stages = -1, prefetch = -1, pair = -1;
+  int channel_tiles = -1;  // at most; a tail takes the rest. 0 sets no limit
+
+  bool operator==(const Tuning&) const = default;
+};
+
+struct Plan {
+  int tile;   // index into the loop's list of tiles
+  int split;  // CTAs that share the k of one tile of y
+  int pair;   // 2 if neighbours along n share their loads of x, else 1
+
+  int stages;    // of the pipeline
+  int prefetch;  // inputs whose weights a CTA pulls into L2 while the previous kernel is still running
+  int token_tiles, channel_tiles;
+  int part_starts[kMaxParts];  // the channel tile with which each part starts
+  int part_done[kMaxParts];    // and that tile's first channel
+  bool gated;                  // a tile takes one panel from each of two parts
+  int tokens;                  // in each tile: m is shared out evenly, and may leave them part empty
+  int clusters;                // groups of `split` CTAs; fewer than the tiles if they are persistent
+  int cuts[kMaxSplit + 1];     // where each CTA of such a group starts in k: always at a whole stage
+  bool reduces;                // sums leave through reduce.cuh, and not straight from their registers
+  // Shared memory, in bytes. The ring of stages starts at 0, and an inbox that does too reuses it. Results
+  // that are not reduced are staged in the same place.
+  int inbox, barriers, shared_bytes;
+};
+
+// Tiles run in waves, and a last wave that is part empty takes as long as a full one. So the Hopper loop may
+// stop after its full waves, and leave the other channels to a second launch with smaller pieces of work.
+// That evens out the load as stream-K does, but with no workspace and no lock.
+struct Schedule {
+  Plan head;
+  std::optional<Plan> tail;
+};
+
+// Empty if `tuning` asks for what cannot run.
+std::optional<Schedule> make_schedule(const Workload& work, const Tuning& tuning);
+
+}  // namespace qops

@@ -1,0 +1,75 @@
+// The tiles that each main loop is compiled for.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "gemm/plan/tiles.h"
+
+namespace qops {
+
+// clang-format off
+//   tokens, strips, warps_n, warps_k, step, batch, resident
+inline constexpr std::array kWgmmaTiles = std::to_array<Tile>({
+    {  8, 1,  4, 2, 256,  0, 2},
+    {  8, 2,  8, 1, 128,  0, 2},
+    { 16, 1,  4, 2, 128, 64, 2},
+    { 16, 1,  8, 1, 128, 64, 2},
+    { 16, 2,  8, 1, 128, 64, 1},
+    { 32, 1,  4, 2, 128, 64, 2},
+    { 32, 1,  8, 1, 128, 64, 2},
+    { 32, 1, 12, 1, 128, 64, 1},
+    { 32, 2,  8, 1, 128, 64, 1},
+    { 64, 1,  8, 1, 128, 64, 2},
+    { 64, 1, 12, 1, 128, 64, 1},
+    { 64, 2,  8, 1, 128, 64, 1},
+    {128, 1,  8, 1, 128, 64, 1},
+    {128, 1, 12, 1, 128, 64, 1},
+    {128, 2,  8, 1, 128, 64, 1},
+    {256, 1,  8, 1,  64, 32, 1},
+});
+inline constexpr std::array kMmaTiles = std::to_array<Tile>({
+    {  8, 2,  1, 8,  64,  0, 2},
+    { 16, 2,  4, 2, 128,  0, 2},
+    { 32, 2,  4, 1, 128,  0, 3},
+    { 64, 2,  2, 2,  64,  0, 2},
+    { 64, 2,  4, 1, 128,  0, 2},
+    {128, 2,  4, 1, 128,  0, 2},
+});
+// clang-format on
+
+constexpr std::span<const Tile> tiles_of(Loop loop) {
+  return loop == Loop::kWgmma ? std::span<const Tile>(kWgmmaTiles) : std::span<const Tile>(kMmaTiles);
+}
+
+// The lists are written for 4-bit weights and 16-bit activations. Other formats take a longer or shorter
+// step, to keep the stages a good size, and the hungrier decoders get more registers.
+constexpr Tile tile_for(Loop loop, Format format, int index) {
+  const FormatInfo f = info(format);
+  Tile tile = tiles_of(loop)[index];
+  tile.step *= 2 / f.x_bytes;
+  tile.batch = f.scales_sums && tile.batch > 0 ? f.group_inputs : tile.batch * 2 / f.x_bytes;
+  const int largest = loop == Loop::kWgmma ? kWgmmaSharedBytes / 4 : kMmaSharedBytes / 2;
+  if (stage_layout(tile, format).bytes > largest && tile.step * f.x_bytes > kRowBytes &&
+      (loop == Loop::kMma || tile.step > 128)) {
+    tile.step /= 2;
+    tile.batch = std::min(tile.batch, tile.step / 2);
+  }
+  if (f.is_wide() || (f.scales_sums && tile.sums() > 16) ||
+      (loop == Loop::kWgmma && f.bits == 8 && tile.tokens >= 64))
+    tile.resident = 1;
+  return tile;
+}
+
+constexpr bool is_compiled(Loop loop, Format format, int index) {
+  const FormatInfo f = info(format);
+  const Tile tile = tile_for(loop, format, index);
+  if (f.scales_sums) {  // these hold two sets of sums, and take their tokens in two halves
+    return loop == Loop::kWgmma && tile.batch > 0 && tile.strips == 1 &&
+           tile.tokens * tile.channels() <= 128 * 128;
+  }
+  if (f.is_wide()) return tile.sums() <= 64 && tile.warps_n <= 8;
+  return tile.tokens < 256 || f.x_bytes == 1 || format == Format::kInt4;
+}
+
+}  // namespace qops

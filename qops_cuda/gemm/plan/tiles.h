@@ -1,0 +1,72 @@
+// How a CTA divides its work among warps, and how it lays out shared memory.
+#pragma once
+
+#include <algorithm>
+
+#include "gemm/gemm.h"
+
+namespace qops {
+
+// A CTA computes `tokens` x `channels()` of y, taking `inputs()` of k from each pipeline stage. Its warps
+// form a grid: `warps_n` side by side, each with `strips` strips of 16 channels, and `warps_k` deep, each
+// with its own `step` inputs of the stage.
+struct Tile {
+  int tokens, strips, warps_n, warps_k, step;
+  int batch;     // inputs in one batch of wgmmas; 0 for a tile that multiplies with mma.sync
+  int resident;  // CTAs that must fit in an SM's registers
+
+  constexpr int channels() const { return kStripChannels * strips * warps_n; }
+  constexpr int inputs() const { return step * warps_k; }
+  // The Hopper loop loads a tile in panels: one for each of a warp's strips, where those are whole packed
+  // tiles, so that a gate can take them from two weights.
+  constexpr int panels() const { return warps_n % 4 == 0 ? strips : 1; }
+  constexpr int warps() const { return warps_n * warps_k; }
+  // A quad is four sums in one lane. A warp's quads cover 16 channels by 8 tokens.
+  constexpr int quads() const { return tokens / 8; }
+  constexpr int sums() const { return quads() * strips * 4; }  // in each lane
+};
+
+// Byte offsets within a pipeline stage, which starts with x:
+//   x       [128 bytes of inputs][token][128 bytes], with the 128-byte swizzle
+//   codes   [tile][chunk][strip][512 bytes]
+//   scales  [panel][group][channel], and zeros likewise
+struct StageLayout {
+  int codes, scales, zeros, bytes;
+};
+
+constexpr int kSwizzleAlignment = 1024;
+
+constexpr StageLayout stage_layout(Tile tile, Format format) {
+  const FormatInfo f = info(format);
+  const int entries = ceil_div(tile.inputs(), f.group_inputs) * tile.channels();
+  const int codes = tile.tokens * tile.inputs() * f.x_bytes;
+  const int scales = codes + tile.channels() * tile.inputs() * f.bits / 8;
+  const int zeros = scales + round_up(entries * f.scale_bytes, 128);
+  return {codes, scales, zeros, round_up(zeros + entries * f.zero_bytes, kSwizzleAlignment)};
+}
+
+// Where a 16-byte piece of a token's row lies. The same piece of eight tokens then covers all the banks.
+constexpr int swizzled(unsigned token, int piece) { return token * kRowBytes + (piece ^ token % 8) * 16; }
+
+// Shared memory for the partial sums that one of `split` CTAs adds up: see reduce.cuh.
+constexpr int inbox_bytes(Tile tile, int split) {
+  return ceil_div(tile.quads(), split) * split * tile.warps_k * tile.channels() * 8 * sizeof(float);
+}
+
+// Shared memory for a tile of 16-bit results: see staging.cuh.
+constexpr int staging_bytes(Tile tile) { return tile.tokens * tile.channels() * 2; }
+
+constexpr int kWgmmaSharedBytes = 227 * 1024;
+constexpr int kWgmmaMaxStages = 16;
+constexpr int kWgmmaBarrierBytes = (2 * kWgmmaMaxStages + 1) * 8;
+constexpr int kMaxSplit = 8;  // the largest portable cluster
+
+// The least that any GPU from sm_80 on gives a CTA.
+constexpr int kMmaSharedBytes = 99 * 1024;
+
+// cp.async counts its stages in an immediate operand, so their number is fixed when compiling.
+constexpr int mma_stages(Tile tile, Format format) {
+  return std::min(kMmaSharedBytes / stage_layout(tile, format).bytes, 6);
+}
+
+}  // namespace qops

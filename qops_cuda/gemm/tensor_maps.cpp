@@ -1,0 +1,90 @@
+#include "gemm/tensor_maps.h"
+
+#include <bit>
+
+#include "runtime/launch.h"
+
+namespace qops {
+namespace {
+
+// Looked up at run time, so that the library loads on a machine with no driver.
+auto encode_function() {
+  static const auto function = [] {
+    void* address = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000, cudaEnableDefault,
+                                           nullptr));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(address);
+  }();
+  return function;
+}
+
+struct Axis {
+  int size, box;
+  int64_t stride = 0;  // in bytes; the first axis has none
+};
+
+// Returns the bytes in a box.
+int encode(CUtensorMap& map, const void* data, unsigned element_bytes, std::array<Axis, 3> axes,
+           CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE) {
+  constexpr CUtensorMapDataType kTypes[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                            CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_DATA_TYPE_UINT64};
+  cuuint64_t sizes[3], strides[3];
+  cuuint32_t box[3], steps[3] = {1, 1, 1};
+  for (int i = 0; i < 3; ++i) sizes[i] = axes[i].size, strides[i] = axes[i].stride, box[i] = axes[i].box;
+  const CUresult result =
+      encode_function()(&map, kTypes[std::countr_zero(element_bytes)], 3, const_cast<void*>(data), sizes,
+                        strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS)
+    throw std::runtime_error("qops: cuTensorMapEncodeTiled returned " + std::to_string(result));
+  return element_bytes * box[0] * box[1] * box[2];
+}
+
+int encode_table(CUtensorMap& map, Table table, const Gemm& g, Tile tile) {
+  if (!table.data) return 0;
+  const int bytes = size_of(table.type), groups = std::max(tile.inputs() >> g.group_shift, 1);
+  const int64_t row = int64_t{g.padded_n()} * bytes;
+  return encode(
+      map, table.data, bytes,
+      {{{g.padded_n(), tile.channels() / tile.panels()}, {g.groups, groups, row}, {1, 1, row * g.groups}}});
+}
+
+// Returns the bytes in a panel.
+int encode_part(PartMaps& maps, const Gemm& g, Tile tile, const Plan& plan) {
+  if (!plan.reduces && g.out.y) {
+    const int64_t row = int64_t{g.n} * 2;
+    encode(maps.y, g.out.y, 2, {{{g.n, kTileChannels}, {g.m, plan.tokens, row}, {1, 1, row}}},
+           CU_TENSOR_MAP_SWIZZLE_128B);
+  }
+  // A box is at most 256 elements wide, so a chunk is described in the widest element there is.
+  const int chunk_inputs = info(g.format).chunk_inputs(), chunks = g.k / chunk_inputs;
+  const int code_bytes =
+      encode(maps.codes, g.codes, 8,
+             {{{kChunkBytes / 8, kChunkBytes / 8},
+               {chunks, tile.inputs() / chunk_inputs, kChunkBytes},
+               {g.tiles(), tile.channels() / tile.panels() / kTileChannels, int64_t{chunks} * kChunkBytes}}});
+  return code_bytes + encode_table(maps.scales, g.scales, g, tile) +
+         encode_table(maps.zeros, g.zeros, g, tile);
+}
+
+}  // namespace
+
+TensorMaps make_tensor_maps(const Gemms& all, const Plan& plan) {
+  const Gemm& g = all.parts[0];
+  const Tile tile = tile_for(Loop::kWgmma, g.format, plan.tile);
+  const int row_inputs = kRowBytes / info(g.format).x_bytes;
+  TensorMaps maps{};
+  // The box has only as many tokens as there are: TMA takes far longer to fill a row with zeros than to copy
+  // one.
+  const int x_bytes = encode(maps.x, g.x, 1,
+                             {{{kRowBytes, kRowBytes},
+                               {g.m, plan.tokens, g.x_stride},
+                               {ceil_div(g.k, row_inputs), tile.inputs() / row_inputs, kRowBytes}}},
+                             CU_TENSOR_MAP_SWIZZLE_128B);
+  for (int part = 0; part < all.count; ++part) {
+    maps.stage_bytes = x_bytes + tile.panels() * encode_part(maps.parts[part], all.parts[part], tile, plan);
+  }
+  return maps;
+}
+
+}  // namespace qops

@@ -1,0 +1,26 @@
+// TMA descriptors for the operands of the Hopper loop.
+#pragma once
+
+#include <cuda.h>
+
+#include "gemm/plan/plan.h"
+
+namespace qops {
+
+// One box of each is one panel of a stage.
+struct PartMaps {
+  CUtensorMap codes;   // (8 bytes in chunk, chunk, tile)
+  CUtensorMap scales;  // (channel, group, 0), where there are any
+  CUtensorMap zeros;   // likewise
+  CUtensorMap y;       // (channel, token, 0), in boxes of one packed tile, unless the plan reduces
+};
+
+struct TensorMaps {
+  CUtensorMap x;  // (byte in row, token, row), in boxes of one stage
+  PartMaps parts[kMaxParts];
+  int stage_bytes;  // that are loaded
+};
+
+TensorMaps make_tensor_maps(const Gemms& all, const Plan& plan);
+
+}  // namespace qops

@@ -1,0 +1,128 @@
+// One warpgroup's step of a stage, on wgmma. Weights are decoded into registers, and x is read in place.
+#pragma once
+
+#include "gemm/layouts/weights.cuh"
+#include "ptx/ptx_hopper.cuh"
+#include "ptx/ptx_wgmma.cuh"
+
+namespace qops {
+
+template <class Config>
+class WgmmaStep {
+  static constexpr Tile kTile = Config::kTile;
+  static constexpr int kFragmentInputs = Config::kInfo.fragment_inputs(),
+                       kFragments = kTile.batch / kFragmentInputs;
+  static_assert(kTile.warps_n % 4 == 0 && kTile.step / kTile.batch % 2 == 0);
+  using Sums = typename Config::Sums;
+  using Fragments = uint32_t[kFragments][kTile.strips][4];
+
+ public:
+  // A stage holds one row of x for each of `tokens` tokens, then the next row for each, and so on. Those
+  // blocks need not start at a multiple of 1024 bytes, because the swizzle is a function of the address
+  // alone.
+  QOPS_DEVICE WgmmaStep(const Gemm& g, Seat<kTile> seat, int tokens)
+      : weights_(g, seat), seat_(seat), x_pitch_(tokens * kRowBytes) {}
+
+  // While one batch is in flight, the next is decoded into other registers. The last is still in flight on
+  // return; `previous_is_done` is called once that of the previous step no longer is.
+  template <class Callback>
+  QOPS_DEVICE void start(Sums& sums, const char* stage, Callback previous_is_done) {
+    const uint64_t x = open(stage);
+#pragma unroll
+    for (int first = 0; first < kTile.step; first += kTile.batch) {
+      Fragments a;
+      decode(a, first);
+      start_batch<true>(sums, a, x, first);
+      ptx::wgmma_wait<1>();
+      if (first == 0) previous_is_done();
+    }
+  }
+
+  QOPS_DEVICE static void finish(Sums& sums) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
+  }
+
+  // A whole step for a format that scales sums. A batch is a group, whose own sums are scaled and then added.
+  // The tokens go in two halves, so that the tensor cores work on one while that happens to the other.
+  QOPS_DEVICE void multiply(Sums& sums, const char* stage) {
+    constexpr int kHalves = kTile.step / kTile.batch * 2, kQuads = kTile.quads() / 2;
+    const uint64_t x = open(stage);
+    typename Config::MmaQuad halves[2][1][kQuads];
+    Fragments a[2];
+    float2 scales[2];
+#pragma unroll
+    for (int i = 0; i < kHalves + 2; ++i) {
+      const int group = i / 2, half = i % 2;
+      if (i < kHalves && half == 0) {
+        scales[group % 2] = weights_.group(0).scale;
+        decode(a[group % 2], group * kTile.batch);
+      }
+      if (i == 0) take_turns(1);
+      if (i == kHalves + 1) take_turns(0);
+      if (group > 0) {
+        i <= kHalves ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
+        add_scaled(sums[0] + half * kQuads, halves[half][0], scales[(group - 1) % 2]);
+      }
+      if (i < kHalves) {
+        start_batch<false>(halves[half], a[group % 2], ptx::advance(x, half * kQuads * 8 * kRowBytes),
+                           group * kTile.batch);
+      }
+    }
+  }
+
+ private:
+  QOPS_DEVICE uint64_t open(const char* stage) {
+    weights_.open(stage);
+    return ptx::x_descriptor(stage + seat_.warp_k * (kTile.step / Config::kRowInputs) * x_pitch_);
+  }
+
+  // The batch that starts at input `first` of the step.
+  QOPS_DEVICE void decode(Fragments& a, int first) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) weights_.decode(a[i], first + i * kFragmentInputs);
+    ptx::pin(a);
+  }
+
+  template <bool kAdd, class Quads>
+  QOPS_DEVICE void start_batch(Quads (&sums)[kTile.strips], const Fragments& a, uint64_t x, int first) const {
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const int byte = (first + i * kFragmentInputs) * Config::kInfo.x_bytes;
+      const uint64_t b = ptx::advance(x, byte / kRowBytes * x_pitch_ + byte % kRowBytes);
+#pragma unroll
+      for (int s = 0; s < kTile.strips; ++s) {
+        i == 0 ? ptx::wgmma<Config::kActivation, kAdd>(sums[s], a[i][s], b)
+               : ptx::wgmma<Config::kActivation>(sums[s], a[i][s], b);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  template <class Quad, int kQuads>
+  QOPS_DEVICE static void add_scaled(float4* sums, Quad (&group)[kQuads], float2 scale) {
+    ptx::pin(group);
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const Quad v = group[quad];
+      float4& sum = sums[quad];
+      sum = {fmaf(v.x, scale.x, sum.x), fmaf(v.y, scale.x, sum.y), fmaf(v.z, scale.y, sum.z),
+             fmaf(v.w, scale.y, sum.w)};
+      ptx::pin(sum);
+    }
+  }
+
+  // Two warpgroups in step would both leave the tensor cores idle between stages. So the second starts its
+  // wgmmas just as the first runs out of its own.
+  QOPS_DEVICE void take_turns(int warpgroup) const {
+    if (kTile.warps_n == 8 && kTile.tokens == 128 && seat_.warp_n / 4 == warpgroup)
+      ptx::meet_other_warpgroup();
+  }
+
+  WeightReader<Config> weights_;
+  Seat<kTile> seat_;
+  int x_pitch_;
+};
+
+}  // namespace qops

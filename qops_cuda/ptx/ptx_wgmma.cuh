@@ -1,0 +1,85 @@
+// The wgmma instruction, with its A operand in registers, for each token width that a tile uses.
+#pragma once
+
+#include "ptx/ptx.cuh"
+
+namespace qops::ptx {
+
+// Describes 32 bytes of x, in rows of 128 swizzled bytes: the start address and the 1024 bytes from one
+// group of 8 tokens to the next, both in units of 16 bytes, and the swizzle mode.
+QOPS_DEVICE uint64_t x_descriptor(const void* x) {
+  return (shared_address(x) & 0x3ffff) >> 4 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+}
+
+QOPS_DEVICE uint64_t advance(uint64_t descriptor, int bytes) {
+  return descriptor >> 32 << 32 | uint32_t(descriptor) + (bytes >> 4);  // no carry to compute
+}
+
+// Orders earlier writes to fragments and sums before the wgmmas that follow.
+QOPS_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+QOPS_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+QOPS_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The compiler does not know that wgmma is asynchronous. These keep it from moving the code that writes or
+// reads a register across a fence or a wait.
+QOPS_DEVICE void pin(uint32_t& r) { asm volatile("" : "+r"(r)); }
+
+QOPS_DEVICE void pin(float4& q) { asm volatile("" : "+f"(q.x), "+f"(q.y), "+f"(q.z), "+f"(q.w)); }
+
+QOPS_DEVICE void pin(int4& q) { asm volatile("" : "+r"(q.x), "+r"(q.y), "+r"(q.z), "+r"(q.w)); }
+
+template <class T, int kSize>
+QOPS_DEVICE void pin(T (&array)[kSize]) {
+#pragma unroll
+  for (T& element : array) pin(element);
+}
+
+// Inline PTX has no way to pass an array, so each width spells out its operands.
+// clang-format off
+#define QOPS_QUADS_1(c, i) c(d[i].x), c(d[i].y), c(d[i].z), c(d[i].w)
+#define QOPS_QUADS_2(c, i) QOPS_QUADS_1(c, i), QOPS_QUADS_1(c, i + 1)
+#define QOPS_QUADS_4(c, i) QOPS_QUADS_2(c, i), QOPS_QUADS_2(c, i + 2)
+#define QOPS_QUADS_8(c, i) QOPS_QUADS_4(c, i), QOPS_QUADS_4(c, i + 4)
+#define QOPS_QUADS_16(c, i) QOPS_QUADS_8(c, i), QOPS_QUADS_8(c, i + 8)
+#define QOPS_QUADS_32(c, i) QOPS_QUADS_16(c, i), QOPS_QUADS_16(c, i + 16)
+#define QOPS_SUMS_8 "%0,%1,%2,%3"
+#define QOPS_SUMS_16 QOPS_SUMS_8 ",%4,%5,%6,%7"
+#define QOPS_SUMS_32 QOPS_SUMS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define QOPS_SUMS_64 QOPS_SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define QOPS_SUMS_96 QOPS_SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define QOPS_SUMS_128 QOPS_SUMS_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define QOPS_SUMS_160 QOPS_SUMS_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define QOPS_SUMS_192 QOPS_SUMS_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define QOPS_SUMS_224 QOPS_SUMS_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define QOPS_SUMS_256 QOPS_SUMS_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define QOPS_WGMMA_OF(tokens, quads, constraint, types, operands)                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #tokens types " {" QOPS_SUMS_##tokens "}, " operands ";" \
+               : QOPS_QUADS_##quads(constraint, 0)                                                        \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}))
+#define QOPS_WGMMA(tokens, quads, operands)                                                               \
+  template <Element kType, bool kAdd = true, class Quad>                                                  \
+  QOPS_DEVICE void wgmma(Quad (&d)[quads], const uint32_t (&a)[4], uint64_t b) {                          \
+    using enum Element;                                                                                   \
+    if constexpr (kType == kHalf) QOPS_WGMMA_OF(tokens, quads, "+f", "k16.f32.f16.f16", operands ", 1, 1, 0");       \
+    if constexpr (kType == kBFloat16) QOPS_WGMMA_OF(tokens, quads, "+f", "k16.f32.bf16.bf16", operands ", 1, 1, 0"); \
+    if constexpr (kType == kE4m3) QOPS_WGMMA_OF(tokens, quads, "+f", "k32.f32.e4m3.e4m3", operands ", 1, 1");        \
+    if constexpr (kType == kInt8) QOPS_WGMMA_OF(tokens, quads, "+r", "k32.s32.s8.s8", operands);                     \
+  }
+
+// d[64 channels, tokens] += a[64 channels, 32 bytes of inputs] b[32 bytes of inputs, tokens], across a
+// warpgroup. Without kAdd it assigns.
+QOPS_WGMMA(8, 1, "{%4,%5,%6,%7}, %8, %9")
+QOPS_WGMMA(16, 2, "{%8,%9,%10,%11}, %12, %13")
+QOPS_WGMMA(32, 4, "{%16,%17,%18,%19}, %20, %21")
+QOPS_WGMMA(64, 8, "{%32,%33,%34,%35}, %36, %37")
+QOPS_WGMMA(128, 16, "{%64,%65,%66,%67}, %68, %69")
+QOPS_WGMMA(256, 32, "{%128,%129,%130,%131}, %132, %133")
+// clang-format on
+
+}  // namespace qops::ptx
