@@ -4,11 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import qops
-
-transformers = pytest.importorskip("transformers")
-decoding = pytest.importorskip("qops.decoding")
+from qops import decoding
 
 PROMPT = [[5, 9, 2]]
 

@@ -12,18 +12,17 @@ from pathlib import Path
 from string import Template
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from torch import nn
 
 import qops
 from qops.bench import shapes, turns
 from qops.cli import main, options
 from qops.compat import gptq_marlin, machete
+from tests.checkpoints import writer
 from tests.lora.adapters import write
-
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
-writer = pytest.importorskip("tests.checkpoints.writer")
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

@@ -14,6 +14,7 @@ import qops
 from qops.lora import AdapterPool
 from qops.scheme import round_tokens
 from qops.tensor import from_plain, to_plain
+from tests.checkpoints import writer
 from tests.lora.adapters import Block, assert_near, write
 from tests.test_tensor import addresses
 from tests.weights import assert_linear, assert_linear_a8, random_plain
@@ -108,7 +109,6 @@ def test_a_reload_moves_no_tensor(kind, device):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_gptq_v1_and_v2_dequantize_alike(bits):
-    writer = pytest.importorskip("tests.checkpoints.writer")
     for v2 in (False, True):
         torch.manual_seed(0)
         tensors, expected = writer.gptq(512, 512, bits, 32, sym=False, desc_act=True, v2=v2)
@@ -118,7 +118,6 @@ def test_gptq_v1_and_v2_dequantize_alike(bits):
 
 
 def test_a_saved_model_loads_and_saves_in_a_new_process(tmp_path):
-    writer = pytest.importorskip("tests.checkpoints.writer")
     model, ids = writer.tiny(tie_word_embeddings=True), torch.arange(9)[None]
     qops.quantize_(model, qops.marlin_int4())
     model.save_pretrained(tmp_path / "first")

@@ -16,6 +16,7 @@ from qops.layout import pack_tokens, unpack_tokens
 from qops.scheme import FLOAT_DTYPES, round_tokens
 from qops.tensor import from_plain, to_plain
 from tests.backends.test_backends import FLOAT32_AS, ON_CPU, ON_GPU
+from tests.checkpoints import writer
 from tests.weights import A8_KINDS, KINDS, assert_linear, assert_linear_a8, poison_allocator, random_plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:qops runs w4a8_fp8 weight-only")
@@ -136,7 +137,6 @@ def test_a_pickle_round_trips(weight, data, transposed):
 @given(data=st.data())
 def test_a_checkpoint_round_trips_or_is_refused(format, data, tmp_path_factory):
     """Any model can be saved in the default format and as compressed-tensors."""
-    writer = pytest.importorskip("tests.checkpoints.writer")
     prefix = {"gptq": "int", "gptq_v2": "int", "qqq": "qqq"}.get(format, "")
     kind = data.draw(st.sampled_from([kind for kind in KINDS | A8_KINDS if kind.startswith(prefix)]))
     k, dtype, start = data.draw(sizes(300)), data.draw(dtypes), data.draw(st.sampled_from([0, 0, 5, 32]))

@@ -5,9 +5,8 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+from qops.bench import model as suite
 from qops.bench.shapes import MODELS, Architecture
-
-suite = pytest.importorskip("qops.bench.model")
 
 
 @pytest.fixture

@@ -5,15 +5,12 @@ import re
 from pathlib import Path
 
 import torch
+import transformers
 
 import qops
-from qops.tensor import from_plain
-from tests.checkpoints.writer import tiny
-from tests.weights import random_plain
 
 HERE = Path(__file__).parent
 INT4 = qops.marlin_int4(32)
-PICKLED = ("int4_act_order", "int4_offsets", "int8_g32", "fp8_f32_channel", "nvfp4", "mxfp4", "qqq_g32")
 MIXED = {
     "q_proj": qops.marlin_fp8(),
     "k_proj": qops.marlin_nvfp4(),
@@ -51,21 +48,24 @@ def describe(tensors):
     }
 
 
+def llama(inner, kv_heads):
+    sizes = {"vocab_size": 4, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(intermediate_size=inner, num_key_value_heads=kv_heads, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)
+
+
+def version():
+    return re.search(r'^version = "(.*)"', (HERE.parents[1] / "pyproject.toml").read_text(), re.MULTILINE)[1]
+
+
 def record(folder):
     folder.mkdir()
     torch.manual_seed(0)
-    state = {
-        kind: from_plain(random_plain(kind, 3, 72 if kind == "int4_act_order" else 40), torch.bfloat16)
-        for kind in PICKLED
-    }
-    state["transposed"] = state["nvfp4"].T
+    state = torch.load(HERE / "0.1.0/state_dict.pt", weights_only=True)  # one weight of each kind
     torch.save(state, folder / "state_dict.pt")
     expected = {"state_dict.pt": describe(state)}
     for format, configs in CHECKPOINTS.items():
-        hidden, inner = (64, 64) if format == "qqq" else (64, 48)
-        model = tiny(
-            hidden=hidden, inner=inner, vocab_size=4, num_key_value_heads=4 if format == "qqq" else 1
-        )
+        model = llama(inner=64, kv_heads=4) if format == "qqq" else llama(inner=48, kv_heads=1)
         qops.quantize_(model, configs)
         model.save_pretrained(folder / format, format=format)
         (folder / format / "generation_config.json").unlink()
@@ -79,7 +79,4 @@ def record(folder):
 
 
 if __name__ == "__main__":
-    record(
-        HERE
-        / re.search(r'^version = "(.*)"', (HERE.parents[1] / "pyproject.toml").read_text(), re.MULTILINE)[1]
-    )
+    record(HERE / version())

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import qops
+from tests.releases import record
 
-record = pytest.importorskip("tests.releases.record")
 RELEASES = Path(__file__).parent.glob("*/expected.json")
 SAVED = sorted(path for expected in RELEASES for path in expected.parent.iterdir() if path != expected)
 
