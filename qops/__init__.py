@@ -1,15 +1,15 @@
 """Fast 4- and 8-bit linear layers for PyTorch. The names in `__all__` are the public API."""
 
+import sys
+
 from qops import compat as compat
+from qops import fuse as fuse
 from qops import integrations as integrations
 from qops import lora as lora
-from qops import lora_ops as lora_ops
-from qops import ops as ops  # registers torch.ops.qops
-from qops import ops_many as ops_many
-from qops import ops_norm as ops_norm
+from qops import ops as ops
 from qops.api import quantize_
+from qops.backends.dispatch import backend, batch_invariant
 from qops.checkpoints import from_pretrained
-from qops.dispatch import backend, batch_invariant
 from qops.quantize.configs import (
     marlin_fp8,
     marlin_int4,
@@ -36,3 +36,5 @@ __all__ = [
     "quantize_",
     "w4a8_fp8",
 ]
+
+lora_ops = sys.modules["qops.lora_ops"] = ops.lora  # the documented name

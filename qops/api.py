@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from qops.checkpoints import make_savable, mark_smoothed
+from qops.checkpoints.marks import make_savable, mark_smoothed
 from qops.integrations.ddp import exempt_quantized_weights
 from qops.quantize.calibration import SMOOTHED
 from qops.quantize.layers import Configs, Filter

@@ -21,7 +21,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _cpu_warning():
     """Spends the one warning about a missing CPU library, before a test takes it for an error."""
-    from qops import dispatch  # only once the environment is set
+    from qops.backends import dispatch  # only once the environment is set
 
     dispatch.python_backend(torch.device("cpu"))
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import qops
-from qops import decoding
+from qops.generation import decoding
 
 PROMPT = [[5, 9, 2]]
 

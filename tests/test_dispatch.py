@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import qops
-from qops import dispatch
-from qops.backends import cpu_kernel, cuda
+from qops.backends import cpu_kernel, cuda, dispatch
 from qops.layout import pack
 from qops.ops import linear
 from tests.weights import assert_linear, random_plain

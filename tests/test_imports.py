@@ -1,6 +1,7 @@
 """Imports point downward only, through the layers that docs/architecture.md lists, and are all declared."""
 
 import ast
+import graphlib
 import re
 import sys
 from fnmatch import fnmatch
@@ -38,11 +39,26 @@ def file_of(name):
     return found.pop() if found else file_of(name.rpartition(".")[0])
 
 
+def graph():
+    """The files of ours that each file imports."""
+    return {a: {file_of(name) for name in imports(a) if name.partition(".")[0] == "qops"} for a in SOURCES}
+
+
 def test_imports_point_downward():
     depths = {source: depth(source) for source in SOURCES}
-    edges = [(a, file_of(name)) for a in SOURCES for name in imports(a) if name.partition(".")[0] == "qops"]
+    edges = [(a, b) for a, imported in graph().items() for b in imported]
     assert len(edges) > 100
-    assert sorted({(a, b) for a, b in edges if depths[b] < depths[a]}) == []
+    assert sorted((a, b) for a, b in edges if depths[b] < depths[a]) == []
+
+
+def test_imports_form_no_cycle():
+    assert (
+        sorted(graphlib.TopologicalSorter(graph()).static_order()) == SOURCES
+    )  # or it raises, with the cycle
+
+
+def test_few_modules_lie_loose():
+    assert len(list(ROOT.glob("qops/*.py"))) <= 6
 
 
 def test_one_install_brings_all_that_the_package_imports():

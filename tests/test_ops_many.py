@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qops.layout import pack, pack_tokens
-from qops.ops_many import GATES
+from qops.ops.many import GATES
 from tests.weights import (
     A8_KINDS,
     assert_linear,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import qops
-from qops import dispatch
+from qops.backends import dispatch
 from qops.layout import pack_tokens, unpack_tokens
 from qops.scheme import FLOAT_DTYPES, round_tokens
 from qops.tensor import from_plain, to_plain

@@ -11,7 +11,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
 
-from qops import MarlinQTensor, QuantizedTokens, dispatch, marlin_int4, qqq_w4a8, quantize_, w4a8_fp8
+from qops import MarlinQTensor, QuantizedTokens, marlin_int4, qqq_w4a8, quantize_, w4a8_fp8
+from qops.backends import dispatch
 from qops.scheme import FLOAT_DTYPES, round_tokens
 from qops.tensor import from_plain, to_plain
 from tests.weights import assert_linear, assert_linear_a8, random_plain, random_tokens

@@ -1,6 +1,6 @@
 """Back ends. Each is a module with `linear(x, w, bias, token_scales)` for a checked, non-empty [M, K] `x`.
 
 Each has `quantize_tokens(x, dtype)` and `linear_a8(x, token_scales, w, bias)` too, for 8-bit activations.
-The `lora_*` modules serve the ops of `qops.lora_ops` instead, one output at a time.
-They know nothing of each other; `qops.dispatch` chooses among them, and sets `invariance` for all.
+`lora_reference` and `triton.lora` serve the ops of `qops.ops.lora` instead, one output at a time.
+They know nothing of each other; `dispatch` chooses among them, and sets `invariance` for all.
 """

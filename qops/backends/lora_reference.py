@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qops.backends.invariance import matmul
-from qops.routing import Routing
+from qops.backends.routing import Routing
 
 
 def _adapters(w: Tensor, routing: Routing, m: int) -> Iterator[tuple[int, Tensor | slice]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from qops import dispatch
+from qops.backends import dispatch
 from qops.quantize.configs import Config, marlin_int4
 from qops.scheme import ACTIVATION_DTYPES, PlainWeight, round_tokens
 from qops.tensor import MarlinQTensor, to_plain

@@ -14,7 +14,7 @@ from transformers import DynamicCache
 
 import qops
 from qops.backends import cpu_kernel
-from qops.decoding import cache_keyword
+from qops.generation.decoding import cache_keyword
 
 STEPS = 8  # of decoding, in a round
 

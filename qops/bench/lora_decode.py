@@ -16,7 +16,7 @@ import qops
 from qops.bench import llama, timing
 from qops.bench.llama import CONTEXT
 from qops.bench.shapes import Architecture
-from qops.decoding import cache_keyword
+from qops.generation.decoding import cache_keyword
 
 
 class Outcome(NamedTuple):

@@ -21,7 +21,7 @@ from qops.bench import llama, peers, timing
 from qops.bench.contenders import Kernel, Layer
 from qops.bench.shapes import Architecture
 from qops.bench.turns import TURN, Job
-from qops.decoding import cache_keyword
+from qops.generation.decoding import cache_keyword
 
 DTYPE = torch.bfloat16
 CONTENDERS = ("bf16", "tinygemm", "qops", "qops-head8", "qops-unfused")

@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from qops.checkpoints.claims import read_config
-from qops.checkpoints.compressed_tensors import CompressedTensors
-from qops.checkpoints.dialect import Dialect
+from qops.checkpoints.dialects.compressed_tensors import CompressedTensors
+from qops.checkpoints.dialects.dialect import Dialect
+from qops.checkpoints.dialects.gptq import Awq, Gptq, respell
 from qops.checkpoints.files import Source
-from qops.checkpoints.gptq import Awq, Gptq, respell
 from qops.checkpoints.plan import QUANTIZED_TENSORS
 from qops.checkpoints.quantizer import Request
 from qops.quantize.layers import Configs, Filter

@@ -21,9 +21,9 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from qops.checkpoints import compressed_tensors, gptq
 from qops.checkpoints.claims import check_model
-from qops.checkpoints.dialect import Dialect, LayerFormat
+from qops.checkpoints.dialects import compressed_tensors, gptq
+from qops.checkpoints.dialects.dialect import Dialect, LayerFormat
 from qops.checkpoints.files import TensorFiles
 from qops.quantize.layers import Layer, is_conv1d, is_linear
 from qops.quantize.model import quantize_weight

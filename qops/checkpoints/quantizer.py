@@ -21,10 +21,10 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qops.checkpoints import make_savable
 from qops.checkpoints.claims import check_config
-from qops.checkpoints.dialect import Dialect
+from qops.checkpoints.dialects.dialect import Dialect
 from qops.checkpoints.files import TensorFiles, check_inside
+from qops.checkpoints.marks import make_savable
 from qops.checkpoints.plan import FloatLayer, KeyMap, StoredLayer, plan_layers
 from qops.integrations.ddp import exempt_quantized_weights
 from qops.quantize.configs import Config

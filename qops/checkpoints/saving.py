@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from qops.checkpoints.compressed_tensors import CompressedTensorsWriter
-from qops.checkpoints.gptq import GptqWriter, QqqWriter
+from qops.checkpoints.dialects.compressed_tensors import CompressedTensorsWriter
+from qops.checkpoints.dialects.gptq import GptqWriter, QqqWriter
 from qops.formats import qqq
 from qops.quantize.layers import is_conv1d, is_linear
 from qops.tensor import MarlinQTensor, to_plain

@@ -10,7 +10,7 @@ from typing import Annotated
 import torch
 import typer
 
-from qops import dispatch
+from qops.backends import dispatch
 from qops.bench import suite
 from qops.bench.contenders import Contender
 from qops.bench.peers import A8_PEERS, PACKAGES, PEERS

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from qops import quality
-from qops.cli import options
+from qops.cli import options, quality
 from qops.cli.text import FieldOption, WindowOption, read_windows, tokenizer_of, window_for
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import qops
-from qops import dispatch
+from qops.backends import dispatch
 from qops.cli import options
 from qops.lora.peft import read_adapter
 
@@ -37,7 +37,7 @@ def generate(
     from transformers import AutoTokenizer  # an extra
 
     from qops.checkpoints.claims import read_config
-    from qops.generate import encode, room_for_answer, stream
+    from qops.generation.stream import encode, room_for_answer, stream
 
     target = options.use_device(device)
     configs = options.configs_named(scheme, group_size, head)

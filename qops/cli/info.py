@@ -7,8 +7,7 @@ from importlib import metadata
 
 import torch
 
-from qops import dispatch
-from qops.backends import cpu_kernel, cuda
+from qops.backends import cpu_kernel, cuda, dispatch
 from qops.cli.options import device_name, devices
 
 

@@ -12,12 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qops import ops, ops_a8
+from qops import ops
 from qops.backends import cuda
 from qops.compat._shared import check_one_device
 from qops.formats.fields import pack_fields, unpack_fields
 from qops.formats.marlin import covering_scheme
 from qops.layout import BLOCK_K, CHUNK_WORDS, TILE_N, PackedWeight, pack_codes, pack_tokens
+from qops.ops import a8
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, MIN_GROUP_SIZE, PER_CHANNEL, expect
 
 __all__ = [
@@ -174,7 +175,7 @@ def machete_wint_mm(
     if eight_bit:
         if token_scales is None:
             token_scales = x.new_ones(x.shape[:-1], dtype=torch.float32)
-        y = ops_a8.linear_quantized(pack_tokens(x), token_scales, w)
+        y = a8.linear_quantized(pack_tokens(x), token_scales, w)
     elif scheduled:
         with cuda.tuning(tile=scheduler):
             y = ops.linear(x, w, token_scales=token_scales)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qops import ops_a8
 from qops.compat._shared import check_one_device, pack_sorted
 from qops.formats.groups import group_count
 from qops.formats.marlin import STEP_K, permute_scales
 from qops.formats.qqq import read_qqq, tile_fields, untile_fields
 from qops.layout import pack_tokens
+from qops.ops import a8
 from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, expect
 
 __all__ = ["marlin_qqq_gemm", "marlin_qqq_workspace", "pack_to_marlin_qqq", "unpack_from_marlin_qqq"]
@@ -78,7 +78,7 @@ def marlin_qqq_gemm(
     expect("s_tok", s_tok, (size_m,) if s_tok.ndim == 1 else (size_m, 1), FLOAT_DTYPES)
     _check_packed("weight_marlin", weight_marlin, size_k, size_n)
     w = pack_sorted(read_qqq(weight_marlin, s_ch, s_group), torch.float16)
-    return ops_a8.linear_quantized(pack_tokens(x), s_tok.float().flatten(), w)
+    return a8.linear_quantized(pack_tokens(x), s_tok.float().flatten(), w)
 
 
 def _is_grouped(k: int, num_bits: int, group_size: int) -> bool:

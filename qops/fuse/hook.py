@@ -20,7 +20,7 @@ from qops.fuse.layers import fuse_layers
 from qops.fuse.norms import fuse_norms
 
 _PACKAGE = Path(__file__).parents[1]
-_SOURCES = *sorted(_PACKAGE.glob("fuse/*.py")), *sorted(_PACKAGE.glob("ops_*.py")), _PACKAGE / "inductor.py"
+_SOURCES = sorted(file for package in ("fuse", "ops") for file in (_PACKAGE / package).rglob("*.py"))
 _SOURCE_HASH = get_hash_for_files(tuple(map(str, _SOURCES)))
 
 

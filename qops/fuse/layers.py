@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from qops.fuse.gates import SMOOTH, gated_pair
 from qops.fuse.nodes import LAYERS, PURE, add_call, arguments, aten, elements, fake, qops, value
-from qops.ops_many import MAX_WEIGHTS
+from qops.ops.many import MAX_WEIGHTS
 
 
 def fuse_layers(graph: Graph) -> None:

@@ -15,7 +15,7 @@ from torch._guards import detect_fake_mode
 from torch._inductor import config
 from torch.fx import Graph, Node
 
-from qops import dispatch
+from qops.backends import dispatch
 
 aten, qops = torch.ops.aten, torch.ops.qops
 CAST = torch.ops.prims.convert_element_type.default

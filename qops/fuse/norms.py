@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 
 from qops.fuse import nodes
 from qops.fuse.nodes import CAST, LAYERS, RESHAPES, add_call, aten, fake, qops
-from qops.ops_norm import MAX_INPUTS
+from qops.ops.norm import MAX_INPUTS
 
 _ADDS = aten.add.Tensor, aten.add.Scalar
 _OURS = *LAYERS, qops.quantize_tokens.default, torch.ops._qops.linear_many.default

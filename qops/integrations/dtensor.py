@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from qops import lora_ops
+from qops.ops import lora as lora_ops
 from qops.tensor import MarlinQTensor
 
 # The last dimensions of each operand: slots, rank, inputs, channels. Those of tokens go by their index.

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from qops.formats.pickles import load_tensors
+from qops.formats.rules import Rules
 from qops.limits import MAX_RANK
-from qops.rules import Rules
 
 _CONFIG, _SAFETENSORS, _PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _PREFIX = "base_model.model."

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from qops.checkpoints import is_smoothed
+from qops.checkpoints.marks import is_smoothed
 from qops.limits import MAX_RANK, MAX_SLOTS
 from qops.lora import attach
 from qops.lora.layers import Group, Layer, Tenant, dense, is_quantized

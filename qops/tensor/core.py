@@ -17,9 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
-from qops import dispatch, ops, ops_a8
+from qops import ops
+from qops.backends import dispatch
 from qops.formats import awq, gptq, marlin, qqq
 from qops.layout import LAYOUT_VERSION, PackedWeight, pack, unpack
+from qops.ops import a8
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, PlainWeight, Scheme
 
 HANDLERS: dict[Any, Callable] = {}  # by ATen op; `handlers` fills it
@@ -363,7 +365,7 @@ def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None =
     else:
         if x.dtype != packed.extent.dtype:
             packed = packed._replace(extent=packed.extent.to(x.dtype))
-        y = ops_a8.linear(x, packed, fused, ACTIVATION_DTYPES[activations])
+        y = a8.linear(x, packed, fused, ACTIVATION_DTYPES[activations])
     return y.add_(bias) if fused is None and bias is not None else y  # it broadcasts in another way
 
 

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qops import ops_a8
 from qops.layout import pack_tokens, unpack_tokens
+from qops.ops import a8
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES
 from qops.tensor.core import MarlinQTensor, operand_of
 
@@ -42,7 +42,7 @@ class QuantizedTokens:
     def from_float(cls, x: Tensor, dtype: torch.dtype = torch.int8) -> QuantizedTokens:
         """Rounds each token of `x` [..., K] as a W4A8 layer does. No gradient flows back through it."""
         tokens = object.__new__(cls)
-        tokens._packed, tokens.scales = ops_a8.quantize_tokens(x, dtype)
+        tokens._packed, tokens.scales = a8.quantize_tokens(x, dtype)
         tokens.shape = x.shape
         return tokens
 
@@ -69,4 +69,4 @@ def _linear(input: QuantizedTokens, weight: Tensor, bias: Tensor | None = None) 
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         w, bias = w._replace(extent=w.extent.to(dtype)), None if bias is None else bias.to(dtype)
-    return ops_a8.linear_quantized(q, input.scales, w, bias)
+    return a8.linear_quantized(q, input.scales, w, bias)

@@ -11,8 +11,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from qops.backends import lora_triton as backend
-from qops.routing import Routing
+from qops.backends.routing import Routing
+from qops.backends.triton import lora as backend
 
 
 def compile_launches(arch, function, *operands):

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from qops.backends import triton as backend
-from qops.backends import triton_decode
+from qops.backends.triton import decode
 from qops.layout import pack, token_width
 from tests.weights import A8_KINDS, random_plain
 
@@ -26,7 +26,7 @@ def compile_kernel(arch, kind, dtype, m, n=64, k=1024):
     w = pack(random_plain(kind, n, k, dtype), dtype)
     w = w._make(t.to("meta") if isinstance(t, torch.Tensor) else t for t in w)
     if m == 0:
-        return compile_launch(arch, "_dequantize", triton_decode.dequantize, w, dtype)
+        return compile_launch(arch, "_dequantize", decode.dequantize, w, dtype)
     bias, token_scales = x.new_empty(n), x.new_empty(m, dtype=torch.float32)
     if kind in A8_KINDS:
         q = x.new_empty(m, token_width(k), dtype=torch.int8)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import qops
-from qops import ops_a8
 from qops.layout import pack, pack_tokens, token_width, unpack_tokens
 from qops.limits import MAX_EXACT_INPUTS
+from qops.ops import a8
 from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme
 from tests.backends.test_backends import ON_GPU, backend  # noqa: F401
 from tests.weights import (
@@ -29,7 +29,7 @@ def check(plain, m, dtype=torch.bfloat16, bias=None):
     q, scales = random_tokens(plain, m)
     w, packed = pack(plain, dtype), pack_tokens(q)
     poison_allocator(m * len(plain.codes) * dtype.itemsize, q.device)
-    y = ops_a8.linear_quantized(packed, scales, w, bias)
+    y = a8.linear_quantized(packed, scales, w, bias)
     assert_linear_a8(y, q, scales, plain, dtype, bias)
     return y, q, scales
 
@@ -79,7 +79,7 @@ def test_qqq_rounds_the_exact_product_once_and_saturates(backend):
         Scheme("qqq", 32, "int8"), codes, scales[:, None].expand(-1, 2), channel_scales=scales.float() * 0 + 1
     )
     one_hot = torch.eye(16, 64, device=backend.device).to(torch.int8)
-    y = ops_a8.linear_quantized(pack_tokens(one_hot), plain.channel_scales[:16], pack(plain, torch.float16))
+    y = a8.linear_quantized(pack_tokens(one_hot), plain.channel_scales[:16], pack(plain, torch.float16))
     exact = (codes[0, :16, None].double() - 8) * scales
     assert torch.equal(y.double(), exact.round().clamp(-128, 127))
 
@@ -95,7 +95,7 @@ def test_the_largest_sum_fits(backend):
         channel_scales=torch.ones(1, device=device),
     )
     q = torch.full((1, k), -128, dtype=torch.int8, device=device)
-    y = ops_a8.linear_quantized(pack_tokens(q), plain.channel_scales, pack(plain, torch.bfloat16))
+    y = a8.linear_quantized(pack_tokens(q), plain.channel_scales, pack(plain, torch.bfloat16))
     assert y.item() == 2**31
 
 
@@ -107,7 +107,7 @@ def test_the_quantizer_divides_exactly(backend, k, dtype, target):
     x = torch.randn(7, k).to(dtype)
     x[0], x[1, 0], x[2] = 0, torch.finfo(dtype).max, x[2] * 1e-6
     x[3], x[3, 0] = (torch.arange(k) % 200 - 100.5).to(dtype), limit  # ties
-    q, scales = ops_a8.quantize_tokens(x.to(backend.device), target)
+    q, scales = a8.quantize_tokens(x.to(backend.device), target)
 
     # A float64 quotient of float32 numbers rounds to the float32 quotient.
     expected_scales = (x.double().abs().amax(1) / limit).float()
@@ -123,15 +123,15 @@ def test_the_quantizer_divides_exactly(backend, k, dtype, target):
 def test_a_token_that_is_not_finite_spoils_its_own_row_alone(backend, target):
     x, w = backend.randn(3, 256), pack(backend.weight("a8_g128", 16, 256), torch.bfloat16)
     x[0, 200], x[2, 3] = torch.nan, -torch.inf
-    assert ops_a8.linear(x, w, None, target).isfinite().sum(1).tolist() == [0, 16, 0]
+    assert a8.linear(x, w, None, target).isfinite().sum(1).tolist() == [0, 16, 0]
 
 
 def test_the_quantizer_takes_any_strides_and_no_tokens(backend):
     buffer = backend.randn(4, 6, 200)
     for x in buffer[..., 1:129], buffer.mT, buffer[:, :1].expand(4, 3, 200), buffer[0, 0], buffer[:0]:
-        q, scales = ops_a8.quantize_tokens(x, torch.int8)
+        q, scales = a8.quantize_tokens(x, torch.int8)
         with qops.backend("reference"):
-            expected = ops_a8.quantize_tokens(x.contiguous(), torch.int8)
+            expected = a8.quantize_tokens(x.contiguous(), torch.int8)
         torch.testing.assert_close((q, scales), expected, rtol=0, atol=0)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qops
-from qops import dispatch
+from qops.backends import dispatch
 from qops.layout import pack
 from qops.ops import dequantize, linear
 from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme

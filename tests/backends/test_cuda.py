@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import qops
-from qops import dispatch
-from qops.backends import cuda
+from qops.backends import cuda, dispatch
 from qops.layout import pack, pack_tokens
 from qops.ops import linear
 from tests.test_ops_many import Call, run

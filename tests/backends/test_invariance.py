@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import qops
-from qops import ops_a8
 from qops.backends import invariance
 from qops.layout import pack, pack_tokens
-from qops.ops import linear
+from qops.ops import a8, linear
 from tests.adapters import Adapters, bits
 from tests.backends.test_backends import backend  # noqa: F401
 from tests.weights import A8_KINDS, KINDS, assert_linear, assert_linear_a8, random_plain, random_tokens
@@ -40,8 +39,7 @@ def test_a_row_of_the_gemm(backend, kind):
         else:
             q, scales = random_tokens(plain, whole.stop)
             y, *others = (
-                ops_a8.linear_quantized(pack_tokens(q[rows]), scales[rows], w, bias)
-                for rows in (whole, *parts)
+                a8.linear_quantized(pack_tokens(q[rows]), scales[rows], w, bias) for rows in (whole, *parts)
             )
             assert_linear_a8(y, q, scales, plain, dtype, bias)
     for rows, other in zip(parts, others, strict=True):

@@ -9,8 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import qops
-from qops import dispatch
-from qops.backends import cuda
+from qops.backends import cuda, dispatch
 from qops.scheme import FLOAT_DTYPES
 from tests.adapters import Adapters, assert_update, bits, ops, product
 

@@ -65,7 +65,7 @@ def test_the_head_takes_a_scheme_of_its_own(generate, folder):
 
 @pytest.mark.parametrize("loop", ["ours", "transformers"])
 def test_nothing_compiles_after_the_warm_up(folder, device, loop, capsys, monkeypatch):
-    from qops.generate import GraphDecoder, encode, stream
+    from qops.generation.stream import GraphDecoder, encode, stream
 
     events, compile = [], torch.compile
 

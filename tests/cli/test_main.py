@@ -4,8 +4,7 @@ import sys
 import pytest
 import torch
 
-from qops import dispatch
-from qops.backends import cpu_kernel
+from qops.backends import cpu_kernel, dispatch
 
 
 def test_info_runs_as_a_module_without_the_extras():

@@ -8,10 +8,9 @@ import functools
 import torch
 
 import qops
-from qops import dispatch, ops_a8
-from qops.backends import cuda
+from qops.backends import cuda, dispatch
 from qops.layout import pack
-from qops.ops import dequantize, linear
+from qops.ops import a8, dequantize, linear
 from tests.adapters import Adapters
 from tests.backends.test_lora import forced_plan
 from tests.test_ops_many import Call, linear_many
@@ -28,7 +27,7 @@ def gemm(loop, kind, m, n, k, **plan):
         with qops.backend(loop), cuda.tuning(**plan):
             if kind in A8_KINDS:
                 dtype = torch.float8_e4m3fn if "fp8" in kind else torch.int8
-                return ops_a8.linear_quantized(*torch.ops.qops.quantize_tokens(x, dtype), w, bias)
+                return a8.linear_quantized(*torch.ops.qops.quantize_tokens(x, dtype), w, bias)
             return linear(x, w, bias)
 
     return call

@@ -5,10 +5,9 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from qops import ops_a8
 from qops.backends import cuda
 from qops.layout import pack, pack_tokens
-from qops.ops import linear
+from qops.ops import a8, linear
 from tests.adapters import Adapters
 from tests.backends.test_lora import forced_plan
 from tests.stress.conftest import IS_LONG
@@ -60,7 +59,7 @@ def check_16_bits(plain, w, bias, m, tile, rng):
 def check_8_bits(plain, w, bias, m, tile, rng):
     q, scales = random_tokens(plain, m)
     x = pack_tokens(q)
-    y = with_any_plan(lambda: ops_a8.linear_quantized(x, scales, w, bias), tile, rng)
+    y = with_any_plan(lambda: a8.linear_quantized(x, scales, w, bias), tile, rng)
     assert_linear_a8(y, q, scales, plain, w.extent.dtype, bias)
 
 

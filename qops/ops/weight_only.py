@@ -1,4 +1,4 @@
-"""`torch.ops.qops`: schemas, fakes and autograd.
+"""The ops of `torch.ops.qops` for float activations: schemas, fakes and autograd.
 
 A weight is the eight arguments of `PackedWeight`. Where the CUDA and CPU libraries are loaded, they are the
 kernels of `linear`, so an eager call runs no Python below this file. They hand back what they do not serve.
@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qops import dispatch, inductor
-from qops.backends import cpu_kernel, cuda
+from qops.backends import cuda, dispatch
 from qops.layout import PackedWeight
+from qops.ops.define import announce_trace
 from qops.scheme import FLOAT_DTYPES, expect
 
 _WEIGHT = (
@@ -94,7 +94,7 @@ def _linear_in_python(x: Tensor, *rest: Any) -> Tensor:
 
 
 def _linear_fake(x: Tensor, *rest: Any) -> Tensor:
-    inductor.install()
+    announce_trace()
     w, _, _ = _operands(x, *rest)
     return x.new_empty(*x.shape[:-1], w.extent.shape[0])
 
@@ -135,5 +135,3 @@ torch.library.register_fake("qops::dequantize", _dequantize_fake, lib=_library)
 torch.library.register_autograd(
     "qops::linear", _linear_backward, setup_context=_save_for_backward, lib=_library
 )
-cuda.library()
-cpu_kernel.configure()

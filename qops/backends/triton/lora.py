@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qops.backends import invariance
-from qops.routing import Routing
+from qops.backends.routing import Routing
 
 # While there are fewer programs than this, several share the adapters of a tile.
 _TARGET_PROGRAMS = 512

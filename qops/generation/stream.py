@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import BatchEncoding, StaticCache, TextStreamer
 
-from qops.decoding import GraphDecoder, cache_keyword
+from qops.generation.decoding import GraphDecoder, cache_keyword
 
 # One for the prompt, then a step each to compile, to record the CUDA graph and to replay it.
 _WARM_UP_TOKENS = 4

@@ -13,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qops import dispatch, inductor, ops
-from qops.backends import cuda
+from qops.backends import cuda, dispatch
 from qops.layout import PackedWeight, pack_tokens, token_width, unpack_tokens
+from qops.ops import weight_only
+from qops.ops.define import announce_trace
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, check_activations, check_exact_sum, expect
 
 _SCHEMAS = {
@@ -63,7 +64,7 @@ def linear_quantized(q: Tensor, token_scales: Tensor, w: PackedWeight, bias: Ten
     k = w.extent.shape[1]
     if w.weight_type not in ("int4", "qqq") or w.zeros is not None or w.offsets is not None:
         # Any float dtype holds int8 and e4m3 values exactly.
-        return ops.linear(unpack_tokens(q, k).to(w.extent.dtype), w, bias, token_scales)
+        return weight_only.linear(unpack_tokens(q, k).to(w.extent.dtype), w, bias, token_scales)
     if w.order is not None:
         gathered, w = _in_packed_order(unpack_tokens(q.view(torch.int8), k), w)
         q = pack_tokens(gathered).view(q.dtype)
@@ -77,7 +78,7 @@ def _in_packed_order(x: Tensor, w: PackedWeight) -> tuple[Tensor, PackedWeight]:
 
 
 def _multiply(q: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
-    """`linear_a8`, with the shortcuts and the late checks of `ops.linear`."""
+    """`linear_a8`, with the shortcuts and the late checks of `weight_only.linear`."""
     arguments = q, token_scales, w.extent, w.codes, w.scales, w.channel_scales, w.weight_type, bias
     if torch.compiler.is_compiling():
         return _linear_op(*arguments)
@@ -106,7 +107,7 @@ class _StraightThrough(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> tuple:
         w = PackedWeight._make([*ctx.saved_tensors, ctx.weight_type])
         grad_bias = grad_y.sum_to_size(grad_y.shape[-1]) if ctx.needs_input_grad[1] else None
-        return grad_y @ ops.dequantize(w), grad_bias, None, *(None for _ in w)
+        return grad_y @ weight_only.dequantize(w), grad_bias, None, *(None for _ in w)
 
 
 def _empty_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -122,7 +123,7 @@ def _empty_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _quantize_fake(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    inductor.install()
+    announce_trace()
     return _empty_tokens(x, dtype)
 
 
@@ -180,7 +181,7 @@ def _linear_in_python(x: Tensor, token_scales: Tensor, *rest: Any) -> Tensor:
 
 
 def _linear_fake(x: Tensor, *rest: Any) -> Tensor:
-    inductor.install()
+    announce_trace()
     extent = _operands(x, *rest).extent
     return extent.new_empty(*x.shape[:-1], extent.shape[0])
 

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qops.checkpoints.dialect import LayerFormat, check_bits, check_group_size
+from qops.checkpoints.dialects.dialect import LayerFormat, check_bits, check_group_size
 from qops.formats.awq import read_awq
 from qops.formats.gptq import read_gptq, write_gptq
 from qops.formats.groups import group_count, read_grouping, stored_grouping
 from qops.formats.marlin import read_marlin
 from qops.formats.qqq import check_scales, read_qqq, write_qqq
-from qops.rules import Rules
+from qops.formats.rules import Rules
 from qops.scheme import PER_CHANNEL, PlainWeight
 
 TENSORS = (

@@ -7,14 +7,10 @@ from typing import Any
 
 import torch
 
+from qops.fuse import hook
+
 
 def install() -> None:
-    """Adds the rewrites. The ops' fakes call this, as they run before a compilation looks in any cache.
-
-    It imports Inductor, which is too slow for `import qops`.
-    """
-    from qops.fuse import hook
-
     _share_quantized_tokens()
     hook.attach()
 

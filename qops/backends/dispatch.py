@@ -137,7 +137,7 @@ def a8_backend(device: torch.device) -> ModuleType:
 @functools.cache
 def _dequantize_module(device: torch.device, forced: str | None) -> ModuleType:
     portable = forced not in ("cpu", "reference") and not obstacle("triton", device)
-    return importlib.import_module(f"qops.backends.{'triton_decode' if portable else 'cpu'}")
+    return importlib.import_module(f"qops.backends.{'triton.decode' if portable else 'cpu'}")
 
 
 def dequantize_backend(device: torch.device) -> ModuleType:
@@ -151,7 +151,7 @@ def _lora_module(device: torch.device, forced: str | None) -> ModuleType:
     if name not in cuda.LOOPS:
         _module(device, forced)  # for its warning
     portable = name in (*cuda.LOOPS, "triton") and not obstacle("triton", device)
-    return importlib.import_module(f"qops.backends.lora_{'triton' if portable else 'reference'}")
+    return importlib.import_module(f"qops.backends.{'triton.lora' if portable else 'lora_reference'}")
 
 
 def lora_backend(device: torch.device) -> ModuleType:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qops.checkpoints.dialect import LayerFormat, check_bits, check_group_size
+from qops.checkpoints.dialects.dialect import LayerFormat, check_bits, check_group_size
 from qops.formats.compressed_tensors import ALL_CHANNELS, Encoding, read_compressed, write_compressed
 from qops.limits import MAX_FEATURES
 from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, PlainWeight

@@ -42,8 +42,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qops import dispatch
-from qops.routing import Routing
+from qops.backends import dispatch
+from qops.backends.routing import Routing
 from qops.scheme import FLOAT_DTYPES, expect
 
 _RANKS, _SCALES = "Tensor slots, Tensor? ranks=None", "Tensor? scales=None"

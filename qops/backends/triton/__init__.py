@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qops.backends import invariance
-from qops.backends.triton_decode import decode_float, decode_scales, load_codes, to_int8
+from qops.backends.triton.decode import decode_float, decode_scales, load_codes, to_int8
 from qops.layout import BLOCK_K, TILE_N, PackedWeight, pack_tokens, token_width, unpack_tokens
 from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, round_tokens, sums_exactly
 

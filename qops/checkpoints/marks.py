@@ -1,0 +1,34 @@
+"""What qops leaves on the transformers models within a module. It never imports transformers first."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import nn
+
+from qops.tensor import MarlinQTensor
+
+
+def make_savable(model: nn.Module) -> None:
+    """Teaches `save_pretrained` to write quantized weights, for each transformers model within `model`."""
+    for module in _pretrained_within(model):
+        from qops.checkpoints.saving import SavePretrained
+
+        if any(isinstance(w, MarlinQTensor) for w in module.parameters()):
+            module.save_pretrained = SavePretrained(module)
+
+
+def mark_smoothed(model: nn.Module) -> None:
+    """No tensor shows that a model was smoothed, so its config says it, and so do its checkpoints."""
+    for module in _pretrained_within(model):
+        module.config.qops_smoothed = True
+
+
+def is_smoothed(model: nn.Module) -> bool:
+    return any(getattr(module.config, "qops_smoothed", False) for module in _pretrained_within(model))
+
+
+def _pretrained_within(model: nn.Module) -> list[Any]:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return [module for module in model.modules() if modeling and isinstance(module, modeling.PreTrainedModel)]
