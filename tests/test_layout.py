@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qops.layout import pack, pack_codes, unpack
-from tests.weights import KINDS, random_plain
+from tests.support.weights import KINDS, random_plain
 
 sizes = st.integers(1, 300)
 

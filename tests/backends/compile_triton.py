@@ -15,7 +15,7 @@ from triton.runtime.jit import mangle_type
 from qops.backends import triton as backend
 from qops.backends.triton import decode
 from qops.layout import pack, token_width
-from tests.weights import A8_KINDS, random_plain
+from tests.support.weights import A8_KINDS, random_plain
 
 
 def compile_kernel(arch, kind, dtype, m, n=64, k=1024):

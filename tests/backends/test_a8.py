@@ -11,7 +11,7 @@ from qops.limits import MAX_EXACT_INPUTS
 from qops.ops import a8
 from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme
 from tests.backends.test_backends import ON_GPU, backend  # noqa: F401
-from tests.weights import (
+from tests.support.weights import (
     A8_KINDS,
     assert_linear_a8,
     exact_terms,

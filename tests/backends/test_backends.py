@@ -10,7 +10,7 @@ from qops.backends import dispatch
 from qops.layout import pack
 from qops.ops import dequantize, linear
 from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme
-from tests.weights import KINDS, assert_linear, poison_allocator, random_plain
+from tests.support.weights import KINDS, assert_linear, poison_allocator, random_plain
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 ON_CPU = [pytest.param((name, "cpu"), id=f"{name}-cpu") for name in ("cpu", "reference", "triton")]

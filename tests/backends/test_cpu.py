@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from qops import ops
 from qops.backends import cpu, cpu_kernel
 from qops.layout import pack
-from tests.weights import KINDS, assert_linear, random_plain
+from tests.support.weights import KINDS, assert_linear, random_plain
 
 
 @pytest.mark.parametrize("kind", KINDS)

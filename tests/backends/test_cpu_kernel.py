@@ -17,8 +17,8 @@ from qops.backends import cpu, cpu_kernel
 from qops.layout import pack
 from qops.ops import linear
 from qops.scheme import FLOAT_DTYPES, PlainWeight, Scheme
-from tests.adapters import bits
-from tests.weights import KINDS, assert_linear, random_plain
+from tests.support.adapters import bits
+from tests.support.weights import KINDS, assert_linear, random_plain
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,8 +10,8 @@ import qops
 from qops.backends import cuda, dispatch
 from qops.layout import pack, pack_tokens
 from qops.ops import linear
-from tests.test_ops_many import Call, run
-from tests.weights import (
+from tests.ops.test_many import Call, run
+from tests.support.weights import (
     A8_KINDS,
     KINDS,
     assert_linear,

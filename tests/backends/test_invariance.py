@@ -7,9 +7,16 @@ import qops
 from qops.backends import invariance
 from qops.layout import pack, pack_tokens
 from qops.ops import a8, linear
-from tests.adapters import Adapters, bits
 from tests.backends.test_backends import backend  # noqa: F401
-from tests.weights import A8_KINDS, KINDS, assert_linear, assert_linear_a8, random_plain, random_tokens
+from tests.support.adapters import Adapters, bits
+from tests.support.weights import (
+    A8_KINDS,
+    KINDS,
+    assert_linear,
+    assert_linear_a8,
+    random_plain,
+    random_tokens,
+)
 
 # ruff: noqa: F811
 EVERYWHERE = ["int4_g128", "int4_act_order", "a8_g128"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import qops
 from qops.backends import cuda, dispatch
 from qops.scheme import FLOAT_DTYPES
-from tests.adapters import Adapters, assert_update, bits, ops, product
+from tests.support.adapters import Adapters, assert_update, bits, ops, product
 
 ON_CPU = [pytest.param((name, "cpu"), id=f"{name}-cpu") for name in ("cpu", "triton")]
 ON_GPU = [

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import qops
-from tests.checkpoints import writer
 from tests.checkpoints.checks import assert_identical, quantized_weights
-from tests.checkpoints.writer import Edit, Q, ct_config, ct_group, tiny, write
+from tests.support import writer
+from tests.support.writer import Edit, Q, ct_config, ct_group, tiny, write
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True}
 KINDS = {

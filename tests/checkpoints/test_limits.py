@@ -7,12 +7,12 @@ import torch
 import transformers
 
 import qops
-from tests.checkpoints import writer
 from tests.checkpoints.checks import assert_identical, logits
 from tests.checkpoints.test_bad_input import GPTQ, assert_refused
 from tests.checkpoints.test_saving import quantized, with_weight
-from tests.checkpoints.writer import Edit, Q, tiny, write
-from tests.work import Allocations, count_steps, small_allocations
+from tests.support import writer
+from tests.support.work import Allocations, count_steps, small_allocations
+from tests.support.writer import Edit, Q, tiny, write
 
 INDEX = "model.safetensors.index.json"
 

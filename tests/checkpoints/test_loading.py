@@ -10,7 +10,6 @@ import torch
 import transformers
 
 import qops
-from tests.checkpoints import writer
 from tests.checkpoints.checks import (
     INPUT_IDS,
     assert_identical,
@@ -19,7 +18,8 @@ from tests.checkpoints.checks import (
     quantized_weights,
     relative_error,
 )
-from tests.checkpoints.writer import Edit, Q, ct_config, ct_group, tiny, write
+from tests.support import writer
+from tests.support.writer import Edit, Q, ct_config, ct_group, tiny, write
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"}

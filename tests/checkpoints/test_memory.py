@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qops
-from tests.checkpoints.writer import tiny
+from tests.support.writer import tiny
 
 HIDDEN, INNER = 512, 2048
 LARGEST_LAYER = 2 * HIDDEN * INNER

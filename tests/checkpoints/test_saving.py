@@ -19,8 +19,8 @@ from tests.checkpoints.checks import (
     relative_error,
     settings_of,
 )
-from tests.checkpoints.writer import Edit, Q, tiny
-from tests.weights import KINDS, random_plain
+from tests.support.weights import KINDS, random_plain
+from tests.support.writer import Edit, Q, tiny
 
 CONFIGS = {
     "int4": qops.marlin_int4(),

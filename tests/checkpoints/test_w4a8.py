@@ -10,7 +10,7 @@ import qops
 from tests.checkpoints.checks import assert_identical, assert_round_trip, logits, relative_error, settings_of
 from tests.checkpoints.test_bad_input import assert_refused
 from tests.checkpoints.test_saving import quantized
-from tests.checkpoints.writer import Edit, Q
+from tests.support.writer import Edit, Q
 
 NAMES = ["qqq_w4a8_g128", "qqq_w4a8_channelwise", "ct_w4a8_ignore"]
 pytestmark = [

@@ -10,7 +10,7 @@ def assert_same(actual, expected):
 def assert_product(y, x, w, weight_error=0.0):
     """Holds y to the float64 x @ w. `weight_error` is how far w itself may be from exact, relatively.
 
-    The bound is that of `tests.weights.assert_linear`, for a dense [K, N] weight.
+    The bound is that of `tests.support.weights.assert_linear`, for a dense [K, N] weight.
     """
     u = torch.finfo(x.dtype).eps / 2
     ref, norm = x.double() @ w.double(), (x.double().square() @ w.double().square()).sqrt()

@@ -6,7 +6,7 @@ from qops import MarlinQTensor, QuantizedTokens
 from qops.compat.qqq import marlin_qqq_gemm, marlin_qqq_workspace, pack_to_marlin_qqq, unpack_from_marlin_qqq
 from qops.formats.qqq import write_qqq
 from tests.compat.calls import assert_same, traced
-from tests.weights import assert_linear_a8, random_plain, random_tokens
+from tests.support.weights import assert_linear_a8, random_plain, random_tokens
 
 K, N = 256, 128
 each_vector = pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from qops import marlin_int4, quantize_
 from qops.fuse.layers import fuse_layers
 from qops.fuse.norms import fuse_norms
 from qops.tensor import from_plain
-from tests.weights import random_plain
+from tests.support.weights import random_plain
 
 K, BF16 = 256, torch.bfloat16
 

@@ -25,7 +25,7 @@ import qops
 from qops.tensor import from_plain
 from tests.lora.adapters import assert_near, write
 from tests.quantize.test_model import language_model
-from tests.weights import A8_KINDS, KINDS, random_plain
+from tests.support.weights import A8_KINDS, KINDS, random_plain
 
 CASES = {}
 # Compiling and transformers take seconds in each process, and more ranks would show nothing new.

@@ -8,7 +8,7 @@ from qops import MarlinQTensor, marlin_fp8, marlin_int4, marlin_int8, marlin_mxf
 from qops.quantize import configs
 from qops.scheme import E2M1_MAGNITUDES, scale_values
 from qops.tensor import to_plain
-from tests.weights import assert_linear
+from tests.support.weights import assert_linear
 
 # name: (config, the relative error that its number of levels explains on normal weights)
 CONFIGS = {

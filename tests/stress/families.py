@@ -11,10 +11,10 @@ import qops
 from qops.backends import cuda, dispatch
 from qops.layout import pack
 from qops.ops import a8, dequantize, linear
-from tests.adapters import Adapters
 from tests.backends.test_lora import forced_plan
-from tests.test_ops_many import Call, linear_many
-from tests.weights import A8_KINDS, random_plain
+from tests.ops.test_many import Call, linear_many
+from tests.support.adapters import Adapters
+from tests.support.weights import A8_KINDS, random_plain
 
 BF16 = torch.bfloat16
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from qops.backends import cuda
 from qops.layout import pack, pack_tokens
 from qops.ops import a8, linear
-from tests.adapters import Adapters
 from tests.backends.test_lora import forced_plan
 from tests.stress.conftest import IS_LONG
-from tests.weights import (
+from tests.support.adapters import Adapters
+from tests.support.weights import (
     A8_KINDS,
     KINDS,
     assert_linear,

@@ -15,7 +15,7 @@ from qops import MarlinQTensor, QuantizedTokens, marlin_int4, qqq_w4a8, quantize
 from qops.backends import dispatch
 from qops.scheme import FLOAT_DTYPES, round_tokens
 from qops.tensor import from_plain, to_plain
-from tests.weights import assert_linear, assert_linear_a8, random_plain, random_tokens
+from tests.support.weights import assert_linear, assert_linear_a8, random_plain, random_tokens
 
 N, K = 72, 320
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn

@@ -14,10 +14,10 @@ import qops
 from qops.lora import AdapterPool
 from qops.scheme import round_tokens
 from qops.tensor import from_plain, to_plain
-from tests.checkpoints import writer
 from tests.lora.adapters import Block, assert_near, write
-from tests.test_tensor import addresses
-from tests.weights import assert_linear, assert_linear_a8, random_plain
+from tests.support import writer
+from tests.support.weights import assert_linear, assert_linear_a8, random_plain
+from tests.tensor.test_tensor import addresses
 
 BF16 = torch.bfloat16
 CONFIGS = {

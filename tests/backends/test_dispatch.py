@@ -7,7 +7,7 @@ import qops
 from qops.backends import cpu_kernel, cuda, dispatch
 from qops.layout import pack
 from qops.ops import linear
-from tests.weights import assert_linear, random_plain
+from tests.support.weights import assert_linear, random_plain
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 NO_LIBRARY = "the build failed"

@@ -16,8 +16,15 @@ from qops.layout import pack_tokens, unpack_tokens
 from qops.scheme import FLOAT_DTYPES, round_tokens
 from qops.tensor import from_plain, to_plain
 from tests.backends.test_backends import FLOAT32_AS, ON_CPU, ON_GPU
-from tests.checkpoints import writer
-from tests.weights import A8_KINDS, KINDS, assert_linear, assert_linear_a8, poison_allocator, random_plain
+from tests.support import writer
+from tests.support.weights import (
+    A8_KINDS,
+    KINDS,
+    assert_linear,
+    assert_linear_a8,
+    poison_allocator,
+    random_plain,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:qops runs w4a8_fp8 weight-only")
 

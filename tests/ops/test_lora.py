@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from tests.adapters import Adapters, bits, ops
+from tests.support.adapters import Adapters, bits, ops
 
 
 def arguments(op, device):

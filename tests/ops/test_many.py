@@ -5,7 +5,7 @@ import torch
 
 from qops.layout import pack, pack_tokens
 from qops.ops.many import GATES
-from tests.weights import (
+from tests.support.weights import (
     A8_KINDS,
     assert_linear,
     assert_linear_a8,

@@ -5,7 +5,7 @@ import torch
 
 import qops  # noqa: F401  (registers the op)
 from qops.ops.norm import MAX_INPUTS
-from tests.weights import assert_within, poison_allocator
+from tests.support.weights import assert_within, poison_allocator
 
 rms_norm = torch.ops._qops.rms_norm.default
 

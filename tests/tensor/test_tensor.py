@@ -15,7 +15,7 @@ from qops.formats.gptq import write_gptq
 from qops.formats.marlin import permute_scales, tile_codes
 from qops.layout import LAYOUT_VERSION
 from qops.tensor import from_plain, to_plain
-from tests.weights import A8_KINDS, KINDS, assert_linear, random_plain
+from tests.support.weights import A8_KINDS, KINDS, assert_linear, random_plain
 
 N, K = 70, 200
 

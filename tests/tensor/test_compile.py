@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from qops import marlin_fp8, marlin_int4, marlin_int8, marlin_nvfp4, quantize_
 from qops.tensor import from_plain
-from tests.weights import assert_linear, random_plain
+from tests.support.weights import assert_linear, random_plain
 
 N, K = 72, 256
 

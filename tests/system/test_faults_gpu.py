@@ -11,7 +11,7 @@ from torch import nn
 from qops import MarlinQTensor, marlin_int4, quantize_
 from qops.layout import pack
 from qops.ops import linear
-from tests.weights import assert_linear, random_plain
+from tests.support.weights import assert_linear, random_plain
 
 pytestmark = pytest.mark.gpu
 
@@ -19,7 +19,7 @@ THOUSAND_RUNS = """
 import hashlib, torch
 from qops.layout import pack
 from qops.ops import linear
-from tests.weights import random_plain
+from tests.support.weights import random_plain
 
 torch.manual_seed(0)
 w = pack(random_plain("int4_g128", 1536, 8960, device="cuda"), torch.bfloat16)

@@ -17,14 +17,14 @@ from qops.lora.peft import read_adapter
 from qops.scheme import PlainWeight, Scheme
 from qops.tensor import from_plain
 from tests.lora.adapters import Block, write
-from tests.weights import random_plain
-from tests.work import count_steps, small_allocations
+from tests.support.weights import random_plain
+from tests.support.work import count_steps, small_allocations
 
 MOST = limits.MAX_FEATURES
 
 
 def test_the_docs_give_each_limit():
-    page = (Path(__file__).parents[1] / "docs/limits.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/limits.md").read_text(encoding="utf-8")
     stated = {name: value for value, name in re.findall(r"\| ([\d,]+) \| `(MAX_\w+)`", page)}
     actual = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
     assert stated == {name: f"{value:,}" for name, value in actual.items()}

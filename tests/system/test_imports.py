@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SOURCES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("qops/**/*.py"))
 TABLE = re.search(
     r"## Layers.*?\|---.*?\n(.*?)\n\n", (ROOT / "docs/architecture.md").read_text("utf-8"), re.DOTALL

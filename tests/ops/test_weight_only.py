@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from qops import ops
 from qops.layout import pack
 from qops.tensor import from_plain
-from tests.weights import assert_linear, random_plain
+from tests.support.weights import assert_linear, random_plain
 
 N, K = 70, 200
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]

@@ -21,10 +21,10 @@ import qops
 from qops.bench import shapes, turns
 from qops.cli import main, options
 from qops.compat import gptq_marlin, machete
-from tests.checkpoints import writer
 from tests.lora.adapters import write
+from tests.support import writer
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATHS = {
@@ -36,7 +36,10 @@ PATHS = {
     "adapter": ("sql", "poetry", "legal", "sql-lora"),
 }
 TEXT = "Some words, and then some more. " * 140
-ELSEWHERE = {"init_device_mesh": "tests/integrations/ranks.py", "StaticCache": "tests/test_decoding.py"}
+ELSEWHERE = {
+    "init_device_mesh": "tests/integrations/ranks.py",
+    "StaticCache": "tests/generation/test_decoding.py",
+}
 NEEDS_GPU = re.compile(r"cuda|--backend (wgmma|mma|triton)|tinygemm|--peers marlin")
 
 
