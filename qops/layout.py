@@ -1,4 +1,4 @@
-"""The one packed layout: `pack` defines it and `unpack` inverts it. docs/architecture.md draws it.
+"""The one packed layout: `pack` defines it and `unpack` inverts it. docs/internals/architecture.md draws it.
 
 Codes lie in the order in which tensor cores want their A operand, so that a lane reads 16 consecutive bytes
 and decodes them straight into its own fragment registers:

@@ -1,4 +1,4 @@
-"""The largest things that qops takes. docs/limits.md gives the reason for each."""
+"""The largest things that qops takes. docs/reference/limits.md gives the reason for each."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The calls that existing servers make, as thin adapters over `qops.ops`. See docs/compat.md."""
+"""The calls that existing servers make, as thin adapters over `qops.ops`. See docs/reference/compat.md."""
 
 from qops.compat import gptq_marlin, machete, marlin, punica, qqq
 

@@ -1,4 +1,4 @@
-"""LoRAX's `sgmv` module: Punica's multi-LoRA calls. See docs/compat.md.
+"""LoRAX's `sgmv` module: Punica's multi-LoRA calls. See docs/reference/compat.md.
 
 Segment i is rows `s_start[i]` to `s_end[i]`. `wa_ptr` and `wb_ptr` hold a raw address for each segment, or 0
 for no adapter. B is [layers, R, out], and A is [layers, in, R] as `orient_for_rank` then turns it.

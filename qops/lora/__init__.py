@@ -1,4 +1,4 @@
-"""Many LoRA adapters in one batch, over one base model. See docs/lora.md."""
+"""Many LoRA adapters in one batch, over one base model. See docs/guide/lora.md."""
 
 from qops.lora.pool import AdapterPool
 

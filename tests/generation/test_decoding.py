@@ -69,7 +69,7 @@ def test_leaves_a_step_that_waits_for_the_gpu_to_transformers():
 
 @pytest.mark.gpu
 def test_the_loop_in_the_docs():
-    manual = (Path(__file__).parents[2] / "docs/quantizing.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/guide/quantizing.md").read_text(encoding="utf-8")
     code = re.search(r"## Decoding fast.*?```python\n(.*?)```", manual, re.DOTALL)[1]
     model = tiny("cuda")
     code = code.replace("past_key_values", decoding.cache_keyword(model))

@@ -257,7 +257,7 @@ def assert_gradients_are_averaged(mesh, model, x, output=lambda y: y):
 
 @case
 def the_example_in_the_docs(mesh, folder):
-    page = (Path(__file__).parents[2] / "docs" / "sharding.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/guide/sharding.md").read_text(encoding="utf-8")
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope := {"__name__": "__main__"})
     model = scope["model"]
     assert sum(isinstance(w, DTensor) for w in model.parameters()) == 14

@@ -228,7 +228,7 @@ def test_the_example_in_the_docs(fixtures, tmp_path, monkeypatch, capsys):
     for name, folder in folders.items():
         (tmp_path / name).symlink_to(fixtures / "adapters" / folder)
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "lora.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/guide/lora.md").read_text(encoding="utf-8")
     example, scope = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {}
     exec(example, scope)
     assert len({tuple(answer) for answer in scope["answers"].tolist()}) == 3

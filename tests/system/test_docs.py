@@ -25,7 +25,10 @@ from tests.lora.adapters import write
 from tests.support import writer
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATHS = {
     "float": (SMOLLM, "openai-community/gpt2", "base", "llama"),
@@ -220,7 +223,7 @@ def test_the_readme_example_with_the_real_model(capsys):
 @pytest.mark.parametrize("page", PAGES)
 def test_links_and_the_files_and_tests_that_a_page_names_exist(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text_of(page)):
-        path = PAGES[page].parent / (target or page)
+        path = PAGES[page].parent / target if target else PAGES[page]
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)

@@ -1,6 +1,6 @@
 """Faults that users reported against other kernels, with their own inputs and through the public API.
 
-docs/testing.md lists each report, and also those whose tests lie beside the code that they concern.
+docs/contributing/testing.md lists each report, and also those whose tests lie beside the code that they concern.
 """
 
 import subprocess

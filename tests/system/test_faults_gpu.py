@@ -1,4 +1,4 @@
-"""Faults that other kernels had on a GPU, with the inputs that showed them. docs/testing.md has the list."""
+"""Faults that other kernels had on a GPU, with the inputs that showed them. docs/contributing/testing.md has the list."""
 
 import subprocess
 import sys

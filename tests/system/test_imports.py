@@ -1,4 +1,4 @@
-"""Imports point downward only, through the layers that docs/architecture.md lists, and are all declared."""
+"""Imports point downward only, through the layers that docs/internals/architecture.md lists, and are all declared."""
 
 import ast
 import graphlib
@@ -12,14 +12,16 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SOURCES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("qops/**/*.py"))
 TABLE = re.search(
-    r"## Layers.*?\|---.*?\n(.*?)\n\n", (ROOT / "docs/architecture.md").read_text("utf-8"), re.DOTALL
+    r"## Layers.*?\|---.*?\n(.*?)\n\n",
+    (ROOT / "docs/internals/architecture.md").read_text("utf-8"),
+    re.DOTALL,
 )
 LAYERS = [re.findall(r"`(qops/.*?)`", row.split("|")[2]) for row in TABLE[1].splitlines()]  # from the top
 
 
 def depth(source):
     rows = [i for i, places in enumerate(LAYERS) if any(fnmatch(source, f"{place}*") for place in places)]
-    assert rows, f"{source} is in no layer of docs/architecture.md"
+    assert rows, f"{source} is in no layer of docs/internals/architecture.md"
     return rows[-1]
 
 

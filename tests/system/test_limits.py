@@ -1,4 +1,4 @@
-"""Whatever is past a limit of docs/limits.md is refused, and before it takes memory."""
+"""Whatever is past a limit of docs/reference/limits.md is refused, and before it takes memory."""
 
 import json
 import re
@@ -24,7 +24,7 @@ MOST = limits.MAX_FEATURES
 
 
 def test_the_docs_give_each_limit():
-    page = (Path(__file__).parents[2] / "docs/limits.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text(encoding="utf-8")
     stated = {name: value for value, name in re.findall(r"\| ([\d,]+) \| `(MAX_\w+)`", page)}
     actual = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
     assert stated == {name: f"{value:,}" for name, value in actual.items()}
