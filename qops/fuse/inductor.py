@@ -6,6 +6,8 @@ import functools
 from typing import Any
 
 import torch
+from torch._inductor.fx_passes.post_grad import pass_patterns
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 
 from qops.fuse import hook
 
@@ -21,9 +23,6 @@ def _share_quantized_tokens() -> None:
 
     It runs on the functional graph, where a tensor that was written to between two layers is another node.
     """
-    from torch._inductor.fx_passes.post_grad import pass_patterns
-    from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
-
     pattern = CallFunctionVarArgs(torch.ops.qops.quantize_tokens.default)
     register_graph_pattern(pattern, pass_dict=pass_patterns[0])(_reuse_first_call)  # type: ignore[arg-type]
 

@@ -9,5 +9,5 @@ ON_TRACE: list[Callable[[], None]] = []
 
 
 def announce_trace() -> None:
-    for callback in ON_TRACE:
+    for callback in tuple(ON_TRACE):  # one may remove itself
         callback()

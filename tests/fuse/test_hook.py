@@ -14,7 +14,9 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass, CustomGraph
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import qops
+from qops import fuse
 from qops.fuse import hook, nodes
+from qops.ops import define
 from tests.fuse.models import BF16, Model, assert_near, assert_same, calls_in, decoder, each, layer, tokens
 from tests.lora.adapters import write
 
@@ -113,6 +115,19 @@ def test_the_users_passes_run_first_and_the_config_stays(monkeypatch):
             before.items() <= {name: repr(value) for name, value in config.get_config_copy().items()}.items()
         )
     assert (seen, calls_in(code)) == ([3, 3, 3], "linear_many")
+
+
+def test_without_a_private_name_of_inductor_layers_run_unfused(monkeypatch):
+    model, x = qkv(), tokens(5)
+    monkeypatch.setattr(define, "ON_TRACE", list(define.ON_TRACE))
+    monkeypatch.setattr(fuse, "ON_TRACE", define.ON_TRACE)
+    monkeypatch.delattr("torch._inductor.codegen.common.custom_backend_passes")
+    for name in "hook", "inductor":
+        monkeypatch.delitem(sys.modules, f"qops.fuse.{name}", raising=False)
+        monkeypatch.delattr(fuse, name, raising=False)
+    with pytest.warns(UserWarning, match="run unfused.*custom_backend_passes") as caught:
+        assert_same(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
+    assert sum("unfused" in str(warning.message) for warning in caught) == 1
 
 
 def test_importing_qops_leaves_inductor_alone():
