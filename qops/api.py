@@ -9,7 +9,6 @@ from torch import nn
 
 from qops.checkpoints.marks import make_savable, mark_smoothed
 from qops.integrations.ddp import exempt_quantized_weights
-from qops.quantize.calibration import SMOOTHED
 from qops.quantize.layers import Configs, Filter
 from qops.quantize.model import quantize_model
 from qops.quantize.report import Report
@@ -34,9 +33,7 @@ def quantize_(
     then rounds the weights so as to keep the layers' outputs on that data. Whatever stops it, an interrupt
     too, leaves the model as it was.
     """
-    report = quantize_model(model, config, filter_fn, calibration)
+    report = quantize_model(model, config, filter_fn, calibration, when_smoothed=mark_smoothed)
     make_savable(model)
     exempt_quantized_weights(model)
-    if any(method.endswith(SMOOTHED) for method in report.quantized.values()):
-        mark_smoothed(model)
     return report

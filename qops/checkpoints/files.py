@@ -15,7 +15,6 @@ from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import utils
-from transformers.modeling_utils import _add_variant
 
 from qops.formats.pickles import load_tensors
 
@@ -59,7 +58,8 @@ class Source:
         """Refuses an index that transformers might read, unless it lists files within the folder."""
         if weights_file:
             check_inside(self.path_or_id, weights_file)
-        usual = [_add_variant(name, variant) for name in _USUAL_NAMES if name.endswith(".json")]
+        suffix = ".json" if variant is None else f".{variant}.json"
+        usual = [name.removesuffix(".json") + suffix for name in _USUAL_NAMES if name.endswith(".json")]
         for name in [weights_file] if weights_file else usual:
             if name.endswith(".json") and (index := self.json(name)) is not None:
                 where, shards = f"{self.path_or_id}/{name}", index.get("weight_map")

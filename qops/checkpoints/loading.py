@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from typing import Any
 
@@ -10,11 +9,9 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from qops.checkpoints.claims import read_config
-from qops.checkpoints.dialects.compressed_tensors import CompressedTensors
-from qops.checkpoints.dialects.dialect import Dialect
-from qops.checkpoints.dialects.gptq import Awq, Gptq, respell
+from qops.checkpoints.dialects import QUANTIZED_TENSORS, method_of, parse
+from qops.checkpoints.dialects.gptq import respell
 from qops.checkpoints.files import Source
-from qops.checkpoints.plan import QUANTIZED_TENSORS
 from qops.checkpoints.quantizer import Request
 from qops.quantize.layers import Configs, Filter
 
@@ -29,6 +26,10 @@ _HUB_OPTIONS = (
 )
 _SETTINGS_KEYS = ("quantization_config", "compression_config")
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+
+
+class AlreadyQuantizedError(ValueError):
+    """A config was given for a checkpoint that is quantized. No weight has been read."""
 
 
 def load(
@@ -50,8 +51,10 @@ def load(
     if found := _take_settings(model_config, source):
         where, settings = found
         if config is not None or filter_fn is not None:
-            raise ValueError(f"{path_or_id} is already quantized, so it takes no config or filter_fn")
-        dialect = _parse(f"{path_or_id}/{where}", settings)
+            raise AlreadyQuantizedError(
+                f"{path_or_id} is already quantized, so it takes no config or filter_fn"
+            )
+        dialect = parse(f"{path_or_id}/{where}", settings)
         if not (weights_file or kwargs.get("variant")):
             weights_file = source.unusual_weights_file(
                 settings.get("model_file_base_name"), QUANTIZED_TENSORS
@@ -97,34 +100,8 @@ def _take_settings(model_config: PreTrainedConfig, source: Source) -> tuple[str,
             f"{source.path_or_id}/config.json: quantization_config is {settings!r}, not an object"
         )
     settings = respell(settings)
-    if _method(settings) == "gptq" and "checkpoint_format" not in settings:
+    if method_of(settings) == "gptq" and "checkpoint_format" not in settings:
         # Nothing in the tensors tells v1 from v2, and some tools copy only the older keys into config.json.
         _, repeated = next(beside, ("", {}))
         settings = {key: repeated[key] for key in repeated.keys() & {"checkpoint_format"}} | settings
     return "config.json", settings
-
-
-def _method(settings: dict[str, Any]) -> str:
-    """Old files do not name their method, but their keys give it away."""
-    guess = "awq" if "zero_point" in settings or "gem" in str(settings.get("version")).lower() else "gptq"
-    guess = "compressed-tensors" if "config_groups" in settings else guess
-    return str(settings.get("quant_method", guess)).lower().replace("_", "-")
-
-
-def _parse(where: str, settings: dict[str, Any]) -> Dialect:
-    method = _method(settings)
-    try:
-        if method in ("gptq", "marlin", "qqq"):
-            return Gptq(settings, method)
-        if method == "awq":
-            return Awq(settings)
-        if method == "compressed-tensors":
-            return CompressedTensors(settings)
-        raise ValueError(
-            f"the quant_method {method!r} is not supported: "
-            "expected gptq, awq, compressed-tensors, marlin or qqq"
-        )
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
-    except (AttributeError, KeyError, TypeError, re.error) as error:
-        raise ValueError(f"{where}: the quantization settings are malformed: {error!r}") from error

@@ -22,15 +22,13 @@ from transformers.core_model_loading import (
 )
 
 from qops.checkpoints.claims import check_model
-from qops.checkpoints.dialects import compressed_tensors, gptq
+from qops.checkpoints.dialects import QUANTIZED_TENSORS
 from qops.checkpoints.dialects.dialect import Dialect, LayerFormat
 from qops.checkpoints.files import TensorFiles
 from qops.quantize.layers import Layer, is_conv1d, is_linear
 from qops.quantize.model import quantize_weight
 from qops.scheme import PlainWeight, scale_values
 from qops.tensor import from_plain
-
-QUANTIZED_TENSORS = frozenset(gptq.TENSORS + compressed_tensors.TENSORS)
 
 
 @dataclass(frozen=True)
@@ -52,10 +50,8 @@ class StoredLayer:
                 plain = replace(plain, scales=plain.scales.bfloat16())
             w = from_plain(plain, like.dtype)
         except (TypeError, ValueError) as error:
-            # A message starts with the name of the tensor at fault, where there is one.
-            culprit = keys.get(str(error).partition(" ")[0])
-            path = files.entries[culprit or self.keys[0]].path
-            raise ValueError(f"{path}: {self.name}{'.' if culprit else ': '}{error}") from None
+            paths = dict.fromkeys(files.entries[key].path for key in self.keys)  # a layer may span two shards
+            raise ValueError(f"{' and '.join(paths)}: {self.name}: {error}") from None
         return nn.Parameter(w.t() if is_conv1d(module) else w, requires_grad=False)
 
     def _check(self, plain: PlainWeight, n: int, k: int) -> None:
@@ -212,7 +208,7 @@ def _check_complete(model: Any, files: TensorFiles, absent: set[str]) -> None:
     for target, source in model.all_tied_weights_keys.items():
         ties[source] |= {source, target}
     shared = {name for names in ties.values() if names - absent for name in names}
-    optional = model._keys_to_ignore_on_load_missing or ()
+    optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
     missing = sorted(
         (name for name in absent - shared if not any(re.search(pattern, name) for pattern in optional)),
         key=dot_natural_key,

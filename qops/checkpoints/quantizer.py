@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import WeightConverter, _IdentityOp
+from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -28,7 +28,7 @@ from qops.checkpoints.marks import make_savable
 from qops.checkpoints.plan import FloatLayer, KeyMap, StoredLayer, plan_layers
 from qops.integrations.ddp import exempt_quantized_weights
 from qops.quantize.configs import Config
-from qops.quantize.layers import Configs, Filter, choose_layers
+from qops.quantize.layers import Configs, Filter, Unforeseen, choose_layers
 from qops.quantize.model import quantize_model
 from qops.tensor import MarlinQTensor
 
@@ -122,9 +122,9 @@ class QopsQuantizer(HfQuantizer):
                 )
         if request.config is not None:
             # This finds the few layers that transformers had to assemble from other tensors.
-            report = quantize_model(model, request.config, request.filter_fn)
-            unasked = {n: why for n, why in report.skipped.items() if why.startswith(("a 3-D", "tied"))}
-            if unasked:
+            quantize_model(model, request.config, request.filter_fn)
+            _, reasons = choose_layers(model, request.config, request.filter_fn)
+            if unasked := {name: why for name, why in reasons.items() if isinstance(why, Unforeseen)}:
                 name, why = next(iter(unasked.items()))
                 warnings.warn(f"{len(unasked)} weights stay in float, such as {name}: {why}", stacklevel=2)
         vars(model.config).pop("transformers_weights", None)
@@ -139,6 +139,13 @@ def _element_size(config: Config, shape: torch.Size, dtype: torch.dtype) -> floa
     return MarlinQTensor.from_float(torch.empty(shape, dtype=dtype, device="meta"), config).element_size()
 
 
+class _Unchanged(ConversionOps):
+    """A converter must have an operation."""
+
+    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return input_dict
+
+
 class _Load(WeightConverter):
     """Claims the keys of every layer that qops reads, and gives transformers a finished weight for each.
 
@@ -146,7 +153,7 @@ class _Load(WeightConverter):
     """
 
     def __init__(self, quantizer: QopsQuantizer, model: Any, files: TensorFiles, transforms: list) -> None:
-        super().__init__(METHOD, METHOD, [_IdentityOp()])
+        super().__init__(METHOD, METHOD, [_Unchanged()])
         request, keys = quantizer.request, KeyMap(model, transforms)
         chosen = [] if request.config is None else choose_layers(model, request.config, request.filter_fn)[0]
         self.files, self.layers = files, plan_layers(model, files, keys, request.dialect, chosen)

@@ -14,13 +14,11 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from qops.checkpoints.dialects.compressed_tensors import CompressedTensorsWriter
-from qops.checkpoints.dialects.gptq import GptqWriter, QqqWriter
+from qops.checkpoints.dialects import WRITERS
+from qops.checkpoints.dialects.dialect import Writer
 from qops.formats import qqq
 from qops.quantize.layers import is_conv1d, is_linear
 from qops.tensor import MarlinQTensor, to_plain
-
-_FORMATS = ("compressed-tensors", "gptq", "gptq_v2", "qqq")
 
 
 class SavePretrained:
@@ -55,8 +53,8 @@ class SavePretrained:
 
         The default is "qqq" for a model whose quantized weights are all QQQ's, and else "compressed-tensors".
         """
-        if format is not None and format not in _FORMATS:
-            raise ValueError(f"unknown format {format!r}: expected one of {', '.join(_FORMATS)}")
+        if format is not None and format not in WRITERS:
+            raise ValueError(f"unknown format {format!r}: expected one of {', '.join(sorted(WRITERS))}")
         model = self.model()
         model = _twin(self.twin if model is None else model)
         model.config, model.hf_quantizer = copy.deepcopy(model.config), None
@@ -67,7 +65,7 @@ class SavePretrained:
         if not getattr(model, "_hf_peft_config_loaded", False):
             state_dict = state_dict or model.state_dict()
             format = format or _default_format(state_dict)
-            state_dict = _encode(model, state_dict, _writer(format), save_original_format)
+            state_dict = _encode(model, state_dict, WRITERS[format](), save_original_format)
         type(model).save_pretrained(
             model, save_directory, is_main_process, state_dict, save_original_format=False, **kwargs
         )
@@ -87,12 +85,6 @@ def _default_format(state: dict[str, Tensor]) -> str:
     return "qqq" if all(native) else "compressed-tensors"
 
 
-def _writer(format: str) -> CompressedTensorsWriter | GptqWriter:
-    if format == "compressed-tensors":
-        return CompressedTensorsWriter()
-    return QqqWriter() if format == "qqq" else GptqWriter(format)
-
-
 def _twin(model: Any) -> Any:
     """A model with the same layers, whose attributes can be set without touching `model`."""
     twin = copy.copy(model)
@@ -100,9 +92,7 @@ def _twin(model: Any) -> Any:
     return twin
 
 
-def _encode(
-    model: Any, state: dict[str, Tensor], writer: CompressedTensorsWriter | GptqWriter, rename: bool
-) -> dict[str, Tensor]:
+def _encode(model: Any, state: dict[str, Tensor], writer: Writer, rename: bool) -> dict[str, Tensor]:
     """The tensors to write, under the keys to write. Sets `model.config` to describe them."""
     file_keys = _original_keys(model, state) if rename else {}
     linears = {name: m for name, m in model.named_modules(remove_duplicate=False) if is_linear(m)}

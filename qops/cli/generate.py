@@ -37,6 +37,7 @@ def generate(
     from transformers import AutoTokenizer  # an extra
 
     from qops.checkpoints.claims import read_config
+    from qops.checkpoints.loading import AlreadyQuantizedError
     from qops.generation.stream import encode, room_for_answer, stream
 
     target = options.use_device(device)
@@ -50,10 +51,7 @@ def generate(
     activations = options.model_dtype_on(target, dtype)
     try:
         network = qops.from_pretrained(model, configs, dtype=activations, device_map=target)
-    except ValueError as error:
-        # Only the loader knows every place where a checkpoint may say so. It refuses before reading weights.
-        if "is already quantized" not in str(error):
-            raise
+    except AlreadyQuantizedError:
         if (scheme, group_size, head) != (None, None, None):
             raise ValueError(
                 f"{model} is already quantized, so it takes no --scheme, --group-size or --head"

@@ -23,7 +23,6 @@ from qops.quantize.stage import Input, Stage
 from qops.scheme import PlainWeight
 from qops.tensor import from_plain
 
-SMOOTHED = "smoothed, calibrated"
 _EMBEDDING = "an embedding shares its weight, so it is rounded to nearest"
 _UNREACHED = "the data never reached it, so it is rounded to nearest"
 _TOO_FEW = f"it saw under {MIN_TOKENS} distinct tokens, so it is rounded to nearest"
@@ -35,8 +34,8 @@ _SINGULAR = "its Hessian was singular, and is damped: more varied data would do 
 @torch.no_grad()
 def calibrate(
     model: nn.Module, layers: Sequence[Layer], data: Iterable[Any], advance: Callable[[int], object]
-) -> tuple[dict[str, str], dict[str, str]]:
-    """Quantizes `layers`. Gives, by name, what the data did for a layer and where it fell short."""
+) -> tuple[dict[str, bool], dict[str, str]]:
+    """Quantizes `layers`. Gives, by name, whether a layer was smoothed too, and where data fell short."""
     batches = read_batches(data)
     if empty := next((layer for layer in layers if layer.weight.is_meta), None):
         raise ValueError(f"layer {empty.name!r} is on the meta device, and calibration has to run it")
@@ -58,7 +57,7 @@ def calibrate(
         )
     del job.replay
     commit(job.results)
-    return job.methods, {layer.name: job.notes[layer.name] for layer in layers if layer.name in job.notes}
+    return job.smoothed, {layer.name: job.notes[layer.name] for layer in layers if layer.name in job.notes}
 
 
 @contextlib.contextmanager
@@ -81,7 +80,7 @@ class _Job:
         self.pending = {layer.name: layer for layer in layers}
         self.results: Edits = {}  # on the CPU, since the device still holds the whole float model
         self.latest: Edits = {}  # the last stage's results in float, which make the next stage's inputs
-        self.methods: dict[str, str] = {}
+        self.smoothed: dict[str, bool] = {}
         self.notes: dict[str, str] = {}
 
     def run(self) -> None:
@@ -120,8 +119,7 @@ class _Job:
             self._round(_TOO_FEW, lambda layer: layer.name in names)
             return
         for layer in input.layers:
-            is_smoothed = (layer.module, "weight") in self.latest
-            self.methods[layer.name] = SMOOTHED if is_smoothed else "calibrated"
+            self.smoothed[layer.name] = (layer.module, "weight") in self.latest
         if hessian.is_singular():
             self.notes |= dict.fromkeys(names, _SINGULAR)
         importance, factor = hessian.importance(), hessian.factor()

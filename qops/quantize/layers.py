@@ -45,6 +45,10 @@ class Layer:
         self.config.check(w.t() if self.transposed else w, name)
 
 
+class Unforeseen(str):
+    """A reason to leave a weight in float that whoever gave the config would not expect."""
+
+
 def is_conv1d(module: nn.Module) -> bool:
     """Whether this is transformers' `Conv1D`: a linear layer whose weight is [K, N]."""
     utilities = sys.modules.get("transformers.pytorch_utils")
@@ -99,7 +103,8 @@ def choose_layers(
     def is_named(name: str) -> bool:
         return not isinstance(config, Config) and _singles_out(_first_match(config, name) or "*", name)
 
-    layers, reasons = [], {}
+    layers: list[Layer] = []
+    reasons: dict[str, str] = {}
     for tied in holders.values():
         # An embedding follows its head, if a pattern names that. A filter's yes may be a blanket one.
         if named := [use for name, (_, use) in tied.items() if isinstance(use, Config) and is_named(name)]:
@@ -114,9 +119,11 @@ def choose_layers(
                 reasons[name] = use[0]
             else:
                 other = next(other for other in uses if uses[other] != use)
-                reasons[name] = f"tied to {other}, which is not to be quantized in the same way"
+                reasons[name] = Unforeseen(f"tied to {other}, which is not to be quantized in the same way")
                 if _is_lookup(tied[other][0]) and not named:
-                    reasons[name] = f"tied to {other}; a pattern that names this layer quantizes both"
+                    reasons[name] = Unforeseen(
+                        f"tied to {other}; a pattern that names this layer quantizes both"
+                    )
     return layers, reasons
 
 
@@ -216,5 +223,5 @@ def _describe(module: nn.Module, attribute: str, w: Tensor) -> str:
     if is_linear(module) or isinstance(module, nn.utils.parametrize.ParametrizationList):
         return "the layer computes its weight from it"
     if not nn.parameter.is_lazy(w) and w.ndim == 3 and not isinstance(module, nn.modules.conv._ConvNd):
-        return f"a 3-D weight of {type(module).__name__}, such as stacked experts"
+        return Unforeseen(f"a 3-D weight of {type(module).__name__}, such as stacked experts")
     return f"{type(module).__name__} is not a linear layer"

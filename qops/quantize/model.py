@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,11 +24,13 @@ def quantize_model(
     config: Configs,
     filter_fn: Filter | None = None,
     calibration: Iterable[Any] | None = None,
+    when_smoothed: Callable[[nn.Module], None] | None = None,
 ) -> Report:
     """`qops.quantize_`, without what it adds for transformers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
-    layers, skipped = choose_layers(model, config, filter_fn)
+    layers, reasons = choose_layers(model, config, filter_fn)
+    skipped = {name: str(why) for name, why in reasons.items()}
     # Each float weight is freed as it is replaced, so nothing can be undone: refuse first.
     for layer in layers:
         layer.check(
@@ -37,7 +39,7 @@ def quantize_model(
 
     skipped |= {n: "already quantized" for n, w in _weights(model).items() if isinstance(w, MarlinQTensor)}
     bytes_before = model_bytes(model)
-    methods: dict[str, str] = {}
+    smoothed: dict[str, bool] = {}
     notes: dict[str, str] = {}
     with tqdm(
         desc="Quantizing" if calibration is None else "Calibrating",
@@ -48,13 +50,16 @@ def quantize_model(
         leave=False,
     ) as progress:
         if calibration is not None:
-            methods, notes = calibrate(model, layers, calibration, progress.update)
+            smoothed, notes = calibrate(model, layers, calibration, progress.update)
         else:
             for layer in layers:
                 w = quantize_weight(layer.weight, layer)
                 for module in layer.modules.values():
                     module.weight = w
                 progress.update()
+    if when_smoothed and any(smoothed.values()):
+        when_smoothed(model)
+    methods = {name: "smoothed, calibrated" if was else "calibrated" for name, was in smoothed.items()}
     quantized = {
         name: ", ".join(filter(None, (_describe(layer.weight), methods.get(layer.name))))
         for layer in layers

@@ -89,7 +89,8 @@ def put(value):
 def test_bad_tensor(kind, key, change, cause, checkpoint, tmp_path):
     with checkpoint(kind) as files:
         files.tensors[key] = change(files.tensors[key])
-    assert_refused(tmp_path, rf"model\.safetensors: {key}{cause}")
+    named = key.replace(f"{Q}.", f"{Q}: ")
+    assert_refused(tmp_path, rf"model\.safetensors: {named}{cause}")
 
 
 def weights(**args):
@@ -106,21 +107,21 @@ def weights(**args):
         ("gptq", {"group_size": 0}, "config.json: group_size must be"),
         ("gptq", {"checkpoint_format": "bitblas"}, "config.json: the format 'bitblas'"),
         ("gptq", {"quant_method": "hqq"}, "config.json: the quant_method 'hqq'"),
-        ("gptq", {"bits": 8}, r"_proj\.qweight \(8 bits, \d+ inputs\) has shape"),
-        ("gptq", {"group_size": 32}, r"_proj\.scales has \d groups, but .* group_size 32"),
-        ("gptq", {"checkpoint_format": "gptq_v2"}, r"_proj\.qzeros gives every zero point as 7"),
+        ("gptq", {"bits": 8}, r"_proj: qweight \(8 bits, \d+ inputs\) has shape"),
+        ("gptq", {"group_size": 32}, r"_proj: scales has \d groups, but .* group_size 32"),
+        ("gptq", {"checkpoint_format": "gptq_v2"}, r"_proj: qzeros gives every zero point as 7"),
         ("gptq", {"dynamic": {"-:.*q_proj": {}}}, f"{Q}.* the config leaves that layer in float"),
         ("gptq", {"is_marlin_format": True}, r"missing .*_proj\.B"),
         ("awq", {"version": "gemv"}, "config.json: .*GEMV"),
-        ("awq", {"quant_method": "gptq"}, r"_proj\.qweight .* has shape"),
+        ("awq", {"quant_method": "gptq"}, r"_proj: qweight .* has shape"),
         ("marlin", {"group_size": 64}, "has 1 groups, but .* group_size 64"),
         ("ct", weights(num_bits=3), "config.json: 3-bit"),
         ("ct", weights(type="float"), "config.json: 4-bit 'float' weights with group size 64"),
         ("ct", weights(strategy="token"), "config.json: the strategy 'token'"),
         ("ct", weights(qops_extension=2), "config.json: .*upgrade qops"),
-        ("ct", weights(num_bits=8), r"_proj\.weight_packed \(8 bits"),
-        ("ct", weights(group_size=32), r"_proj\.weight_scale \(group size 32"),
-        ("ct", weights(), r"_proj\.weight_zero_point is not 0, but the config says .* symmetric"),
+        ("ct", weights(num_bits=8), r"_proj: weight_packed \(8 bits"),
+        ("ct", weights(group_size=32), r"_proj: weight_scale \(group size 32"),
+        ("ct", weights(), r"_proj: weight_zero_point is not 0, but the config says .* symmetric"),
         ("ct", {"format": "marlin-24"}, "config.json: the format 'marlin-24'"),
         ("ct", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "config.json: sparsity"),
         ("ct", {"transform_config": {"config_groups": {"u": {}}}}, "config.json: transforms"),
@@ -138,8 +139,8 @@ def test_bad_settings(kind, settings, message, checkpoint, tmp_path):
     ("kind", "config", "message"),
     [
         ("gptq", {"num_hidden_layers": 2}, r"missing model\.layers\.1\..* and 4 more"),
-        ("gptq", {"intermediate_size": 256}, r"mlp\.\w+\.qweight .*(256|32)"),
-        ("awq", {"intermediate_size": 256}, r"mlp\.\w+\.qweight holds .* config makes it .*256"),
+        ("gptq", {"intermediate_size": 256}, r"mlp\.\w+: qweight .*(256|32)"),
+        ("awq", {"intermediate_size": 256}, r"mlp\.\w+: qweight holds .* config makes it .*256"),
         (
             "gptq",
             {"quantization_config": None},

@@ -139,7 +139,7 @@ def test_the_spelling_of_the_original_tool(edit, fixtures, tmp_path):
 def test_bad_qqq_tensors(edit, name, spoil, message, tmp_path):
     with edit("qqq_w4a8_g128") as files:
         files.tensors[f"{Q}.{name}"] = spoil(files.tensors[f"{Q}.{name}"])
-    assert_refused(tmp_path, f"{Q}.{message}")
+    assert_refused(tmp_path, f"{Q}: {message}")
 
 
 @pytest.mark.parametrize(

@@ -175,8 +175,6 @@ def _parse_weights(args: Mapping[str, Any]) -> Encoding:
 
 
 class CompressedTensorsWriter:
-    """Turns a model's weights into tensors, and then says what its config must be."""
-
     def __init__(self) -> None:
         self.layers: dict[Encoding, list[str]] = defaultdict(list)
 

@@ -1,4 +1,4 @@
-"""What the loader needs to know about a family of checkpoints."""
+"""What loading and saving need to know about a family of checkpoints."""
 
 from __future__ import annotations
 
@@ -29,6 +29,16 @@ class Dialect(Protocol):
 
         `names` are the layer's name in the file and in the model, which transformers may have changed.
         """
+
+
+class Writer(Protocol):
+    """Turns a model's weights into tensors, one by one, and then says what its config must be."""
+
+    def add(self, names: Sequence[str], module: nn.Module, plain: PlainWeight) -> dict[str, Tensor]:
+        """The tensors of the layer that goes by `names`. Refuses a weight that the format cannot hold."""
+
+    def config(self, float_layers: Sequence[str], head: str | None) -> dict[str, Any]:
+        """The `quantization_config` for all that was added."""
 
 
 def check_bits(bits: Any) -> None:

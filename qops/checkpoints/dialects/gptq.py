@@ -176,8 +176,6 @@ class Awq:
 
 
 class GptqWriter:
-    """Turns a model's weights into GPTQ tensors, and then says what its config must be."""
-
     def __init__(self, checkpoint_format: str) -> None:
         self.format = checkpoint_format
         self.layers: dict[str, tuple[tuple[str, Any], ...]] = {}
