@@ -6,13 +6,6 @@
 namespace qops {
 namespace {
 
-const std::optional<Device>& device_at(int index) {
-  static std::optional<Device> devices[kMaxDevices];
-  static std::once_flag asked[kMaxDevices];
-  std::call_once(asked[index], [&] { devices[index] = probe_device(index); });
-  return devices[index];
-}
-
 template <int... kFormats>
 void launch_loop(Loop loop, const Gemms& all, const Plan& plan, Queue queue,
                  std::integer_sequence<int, kFormats...>) {
@@ -59,6 +52,13 @@ bool is_readable_in_place(const Gather& s) {
 }
 
 }  // namespace
+
+const std::optional<Device>& device_at(int index) {
+  static std::optional<Device> devices[kMaxDevices];
+  static std::once_flag asked[kMaxDevices];
+  std::call_once(asked[index], [&] { devices[index] = probe_device(index); });
+  return devices[index];
+}
 
 bool loop_runs(Loop loop, int index) {
   const std::optional<Device>& device = device_at(index);

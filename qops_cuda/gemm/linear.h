@@ -18,6 +18,7 @@ inline thread_local Tuning tuning;
 inline std::atomic<bool> batch_invariant = false;
 
 // `device` must be PyTorch's current one.
+const std::optional<Device>& device_at(int device);
 bool loop_runs(Loop loop, int device);
 std::optional<Loop> choose_loop(int device);
 

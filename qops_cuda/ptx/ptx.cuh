@@ -45,6 +45,33 @@ QOPS_DEVICE uint4 load_shared(const void* p) {
   return v;
 }
 
+#define QOPS_LOAD_IF(hint)                                                                                   \
+  uint4 v = {};                                                                                              \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global" hint ".v4.b32 {%0, %1, %2, %3}, [%4]; }" \
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                                                  \
+               : "l"(global), "r"(int{wanted})                                                               \
+               : "memory");                                                                                  \
+  return v
+
+// Zeros unless it is `wanted`. Like `load_shared`, these stay where they are written.
+QOPS_DEVICE uint4 load_if(bool wanted, const void* global) { QOPS_LOAD_IF(""); }
+QOPS_DEVICE uint4 load_once_if(bool wanted, const void* global) { QOPS_LOAD_IF(".L1::no_allocate"); }
+
+#undef QOPS_LOAD_IF
+
+// From L2, and anew each time.
+QOPS_DEVICE int2 load_fresh(const int2* global) {
+  int2 v;
+  asm volatile("ld.volatile.global.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(global) : "memory");
+  return v;
+}
+
+// Of an 8x8 matrix of 16-bit elements, in the layout of an MMA's operands.
+QOPS_DEVICE uint32_t transpose(uint32_t fragment) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(fragment));
+  return fragment;
+}
+
 // A barrier among the first `kThreads` threads of the CTA.
 template <int kThreads>
 QOPS_DEVICE void sync_threads() {
