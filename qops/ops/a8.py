@@ -13,27 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qops.backends import cuda, dispatch
+from qops.backends import dispatch
 from qops.layout import PackedWeight, pack_tokens, token_width, unpack_tokens
 from qops.ops import weight_only
-from qops.ops.define import announce_trace
+from qops.ops.define import announce_trace, define, explain, skip_autograd
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, check_activations, check_exact_sum, expect
 
-_SCHEMAS = {
-    "quantize_tokens": "(Tensor x, ScalarType dtype) -> (Tensor, Tensor)",
-    "linear_a8": "(Tensor x, Tensor token_scales, Tensor extent, Tensor codes, Tensor scales, "
-    "Tensor? channel_scales, str weight_type, Tensor? bias) -> Tensor",
-}
 _ACTIVATIONS = {dtype: name for name, dtype in ACTIVATION_DTYPES.items()}
-
-_library = torch.library.Library("qops", "FRAGMENT")
-_private = torch.library.Library("_qops", "FRAGMENT")
-for _name, _schema in _SCHEMAS.items():
-    _library.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    _private.define(f"{_name}_in_python{_schema}")
-
-_quantize_op = torch.ops.qops.quantize_tokens.default
-_linear_op = torch.ops.qops.linear_a8.default
 
 
 def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -44,8 +30,7 @@ def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return _quantize_op(x, dtype)
     except (RuntimeError, ValueError) as error:
         refusal = error
-    _empty_tokens(x, dtype)
-    raise cuda.typed(refusal)
+    explain(refusal, _empty_tokens, x, dtype)
 
 
 def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -89,9 +74,7 @@ def _multiply(q: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | N
             return _linear_op(*arguments)
     except (RuntimeError, ValueError) as error:
         refusal = error
-    _operands(*arguments)
-    dispatch.choose(q.device)
-    raise cuda.typed(refusal)
+    explain(refusal, _operands, *arguments)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -192,12 +175,18 @@ def _linear_backward(ctx: Any, grad_y: Tensor) -> tuple:
     return *(None for _ in others), grad_y.sum_to_size(grad_y.shape[-1]) if bias else None
 
 
-for _name, _real, _fake in (
-    ("quantize_tokens", _quantize_in_python, _quantize_fake),
-    ("linear_a8", _linear_in_python, _linear_fake),
-):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    _private.impl(f"{_name}_in_python", _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"qops::{_name}", _fake, lib=_library)
-_library.impl("quantize_tokens", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_autograd("qops::linear_a8", _linear_backward, lib=_library)
+_quantize_op = define(
+    "qops::quantize_tokens(Tensor x, ScalarType dtype) -> (Tensor, Tensor)",
+    _quantize_in_python,
+    _quantize_fake,
+    hands_back=True,
+)
+skip_autograd("quantize_tokens")
+_linear_op = define(
+    "qops::linear_a8(Tensor x, Tensor token_scales, Tensor extent, Tensor codes, Tensor scales, "
+    "Tensor? channel_scales, str weight_type, Tensor? bias) -> Tensor",
+    _linear_in_python,
+    _linear_fake,
+    hands_back=True,
+    backward=_linear_backward,
+)

@@ -35,6 +35,7 @@ neither each other nor an input. The ops are for inference, and record no gradie
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -44,6 +45,7 @@ from torch import Tensor
 
 from qops.backends import dispatch
 from qops.backends.routing import Routing
+from qops.ops.define import define
 from qops.scheme import FLOAT_DTYPES, expect
 
 _RANKS, _SCALES = "Tensor slots, Tensor? ranks=None", "Tensor? scales=None"
@@ -57,9 +59,6 @@ _MATMUL_AT = (
 )
 
 CHECKS: dict[str, Callable[..., None]] = {}  # by op: each refuses bad operands, from their shapes alone
-
-_library = torch.library.Library("qops", "FRAGMENT")
-_private = torch.library.Library("_qops", "FRAGMENT")
 
 
 def _check_device(**operands: Tensor | Sequence[Tensor | None] | None) -> None:
@@ -207,58 +206,29 @@ def _updating(t: Tensor) -> Iterator[Tensor]:
             t.copy_(matrix.view(t.shape))
 
 
-def _row(table: Tensor | None, i: int) -> Tensor | None:
-    return None if table is None else table[i]
-
-
-def _shrink(
-    v: list[Tensor],
-    x: Tensor,
-    a: list[Tensor],
-    slots: Tensor,
-    ranks: Tensor | None = None,
-    *segments: Tensor | None,
+def _adapt(
+    method: str, stack_count: int, table_count: int, outputs: list[Tensor], x: Any, *rest: Any
 ) -> None:
-    for i in range(len(v)):
-        if x.numel() and a[i].numel() and slots.numel():
-            with _updating(v[i]) as out:
-                backend = dispatch.lora_backend(x.device)
-                backend.shrink(out, _matrix(x), a[i], Routing(slots, *segments), _row(ranks, i))
+    """Calls a back end's `method` for each output.
+
+    `rest` is the lists of stacks, `slots`, the tables of ranks and scales, and the segments. The dispatcher
+    leaves out any at the end that are None.
+    """
+    stacks, (slots, *optional) = rest[:stack_count], rest[stack_count:]
+    tables = [*optional, None, None][:table_count]
+    routing = Routing(slots, *optional[table_count:])
+    for i, output in enumerate(outputs):
+        factors = [stack[i] for stack in stacks]
+        if all(t.numel() for t in (output, slots, *factors)):
+            run = getattr(dispatch.lora_backend(output.device), method)
+            rows = (None if table is None else table[i] for table in tables)
+            with _updating(output) as out:
+                run(out, _matrix(x if isinstance(x, Tensor) else x[i]), *factors, routing, *rows)
 
 
-def _expand(
-    y: list[Tensor],
-    v: list[Tensor],
-    b: list[Tensor],
-    slots: Tensor,
-    ranks: Tensor | None = None,
-    scales: Tensor | None = None,
-    *segments: Tensor | None,
-) -> None:
-    for i in range(len(y)):
-        if y[i].numel() and b[i].numel() and slots.numel():
-            with _updating(y[i]) as out:
-                backend = dispatch.lora_backend(out.device)
-                routing = Routing(slots, *segments)
-                backend.expand(out, _matrix(v[i]), b[i], routing, _row(ranks, i), _row(scales, i))
-
-
-def _lora(
-    y: list[Tensor],
-    x: Tensor,
-    a: list[Tensor],
-    b: list[Tensor],
-    slots: Tensor,
-    ranks: Tensor | None = None,
-    scales: Tensor | None = None,
-    *segments: Tensor | None,
-) -> None:
-    for i in range(len(y)):
-        if y[i].numel() and a[i].numel() and slots.numel():
-            with _updating(y[i]) as out:
-                backend = dispatch.lora_backend(x.device)
-                routing = Routing(slots, *segments)
-                backend.lora(out, _matrix(x), a[i], b[i], routing, _row(ranks, i), _row(scales, i))
+_lora = functools.partial(_adapt, "lora", 2, 2)
+_shrink = functools.partial(_adapt, "shrink", 1, 1)
+_expand = functools.partial(_adapt, "expand", 1, 2)
 
 
 def _matmul(y: Tensor, x: Tensor, weights: list[Tensor], *rest: Any) -> None:
@@ -278,12 +248,8 @@ def _define(name: str, schema: str, check: Callable[..., None], run: Callable[..
         check(*args)
         run(*args)
 
-    _library.define(
-        f"{name}{schema} -> ()", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-    )
     CHECKS[name] = check
-    _library.impl(name, in_python, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"qops::{name}", check, lib=_library)
+    define(f"qops::{name}{schema} -> ()", in_python, check)
 
 
 def _lora_in_python(*args: Any) -> str:
@@ -301,5 +267,4 @@ _define("lora_shrink", _SHRINK, _check_shrink, _shrink)
 _define("lora_expand", _EXPAND, _check_expand, _expand)
 _define("segmented_matmul", _MATMUL, _check_matmul, _matmul)
 _define("segmented_matmul_at", _MATMUL_AT, _check_matmul_at, _matmul_at)
-_private.define(f"lora_in_python{_LORA} -> str")
-_private.impl("lora_in_python", _lora_in_python, "CompositeExplicitAutograd")
+define(f"_qops::lora_in_python{_LORA} -> str", _lora_in_python)

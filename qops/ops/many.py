@@ -17,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qops.ops.define import define
+
 GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
@@ -71,8 +73,4 @@ def _one_by_one(
     return [(GATES[gate](first.float()) * second).to(first.dtype)]
 
 
-_library = torch.library.Library("_qops", "FRAGMENT")
-for _name in "linear_many", "linear_many_in_python":
-    _library.define(_name + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    _library.impl(_name, _one_by_one, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"_qops::{_name}", _one_by_one, lib=_library)
+define(f"_qops::linear_many{_SCHEMA}", _one_by_one, _one_by_one, hands_back=True)

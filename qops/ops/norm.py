@@ -12,6 +12,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from qops.ops.define import define
 from qops.scheme import expect
 
 MAX_INPUTS = 16384  # of the CUDA kernel, which also wants a multiple of 8, and 16 bits
@@ -29,8 +30,10 @@ def _rms_norm(
     return [y.to(x.dtype), *sums]
 
 
-_library = torch.library.Library("_qops", "FRAGMENT")
-for _name in "rms_norm", "rms_norm_in_python":
-    _library.define(_name + _SCHEMA, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_contiguous_strides))
-    _library.impl(_name, _rms_norm, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"_qops::{_name}", _rms_norm, lib=_library)
+define(
+    f"_qops::rms_norm{_SCHEMA}",
+    _rms_norm,
+    _rms_norm,
+    hands_back=True,
+    strides=torch.Tag.needs_contiguous_strides,
+)

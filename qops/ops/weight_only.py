@@ -12,28 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qops.backends import cuda, dispatch
+from qops.backends import dispatch
 from qops.layout import PackedWeight
-from qops.ops.define import announce_trace
+from qops.ops.define import announce_trace, define, explain
 from qops.scheme import FLOAT_DTYPES, expect
 
 _WEIGHT = (
     "Tensor extent, Tensor codes, Tensor scales, Tensor? zeros, Tensor? offsets, Tensor? channel_scales, "
     "Tensor? order, str weight_type"
 )
-_LINEAR = f"(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? token_scales) -> Tensor"
-
-_library = torch.library.Library("qops", "DEF")
-# Inductor must not pad or permute the strides of the packed tensors.
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-_library.define(f"linear{_LINEAR}", tags=_TAGS)
-_library.define(f"dequantize({_WEIGHT}) -> Tensor", tags=_TAGS)
-# What a library calls to hand a call back.
-_private = torch.library.Library("_qops", "DEF")
-_private.define(f"linear_in_python{_LINEAR}")
-
-_linear_op = torch.ops.qops.linear.default
-_dequantize_op = torch.ops.qops.dequantize.default
 
 
 def linear(
@@ -50,10 +37,7 @@ def linear(
             return _linear_op(x, *w, bias, token_scales)
     except (RuntimeError, ValueError) as error:
         refusal = error
-    # The C++ kernel refuses tersely. Explaining only now keeps the checks off the path of a good call.
-    _operands(x, *w, bias, token_scales)
-    dispatch.choose(x.device)
-    raise cuda.typed(refusal)
+    explain(refusal, _operands, x, *w, bias, token_scales)
 
 
 def dequantize(w: PackedWeight) -> Tensor:
@@ -127,11 +111,12 @@ def _linear_backward(ctx: Any, grad_y: Tensor) -> tuple:
     return grad_x, *(None for _ in PackedWeight._fields), grad_bias, None
 
 
-_library.impl("linear", _linear_in_python, "CompositeExplicitAutograd")
-_private.impl("linear_in_python", _linear_in_python, "CompositeExplicitAutograd")
-_library.impl("dequantize", _dequantize, "CompositeExplicitAutograd")
-torch.library.register_fake("qops::linear", _linear_fake, lib=_library)
-torch.library.register_fake("qops::dequantize", _dequantize_fake, lib=_library)
-torch.library.register_autograd(
-    "qops::linear", _linear_backward, setup_context=_save_for_backward, lib=_library
+_linear_op = define(
+    f"qops::linear(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? token_scales) -> Tensor",
+    _linear_in_python,
+    _linear_fake,
+    hands_back=True,
+    backward=_linear_backward,
+    setup_context=_save_for_backward,
 )
+_dequantize_op = define(f"qops::dequantize({_WEIGHT}) -> Tensor", _dequantize, _dequantize_fake)
