@@ -2,5 +2,5 @@
 
 Each has `quantize_tokens(x, dtype)` and `linear_a8(x, token_scales, w, bias)` too, for 8-bit activations.
 `lora_reference` and `triton.lora` serve the ops of `qops.ops.lora` instead, one output at a time.
-They know nothing of each other; `dispatch` chooses among them, and sets `invariance` for all.
+All may borrow from `reference`. `dispatch` chooses among them, and sets `invariance` for all.
 """

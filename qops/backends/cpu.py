@@ -12,16 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qops.backends import invariance
-from qops.layout import BLOCK_K, PackedWeight, pack_tokens, unpack_tokens
-from qops.scheme import (
-    PER_CHANNEL,
-    WEIGHT_TYPES,
-    round_tokens,
-    saturate_,
-    scale_values,
-    sum_dtype,
-    sums_exactly,
-)
+from qops.backends.reference import epilogue
+from qops.backends.reference import quantize_tokens as quantize_tokens
+from qops.layout import BLOCK_K, PackedWeight, unpack_tokens
+from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, saturate_, scale_values, sum_dtype, sums_exactly
 
 # Weights decoded at a time: few enough for a CPU's cache, and enough on a GPU to hide the launches.
 _CPU_BLOCK, _GPU_BLOCK = 1 << 20, 1 << 24
@@ -38,16 +32,7 @@ def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor
             y += invariance.matmul(inputs[:, columns], block.to(wide))
         else:
             y.addmm_(inputs[:, columns], block.to(wide))
-    if token_scales is not None:
-        y *= token_scales[:, None]
-    if bias is not None:
-        y += bias
-    return y.to(x.dtype)
-
-
-def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    q, scales = round_tokens(x, dtype)
-    return pack_tokens(q), scales
+    return epilogue(y, token_scales, (), bias, x.dtype)
 
 
 def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
@@ -61,14 +46,8 @@ def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | N
         parts = inputs[:, columns].split(_EXACT_COLUMNS, dim=1)
         for part, weights in zip(parts, block.split(_EXACT_COLUMNS), strict=True):
             sums += invariance.matmul(part, weights).to(sums.dtype)
-    y = sums.float().mul_(token_scales[:, None])
-    if per_channel:
-        y *= w.scales[0, :n]
-    if w.channel_scales is not None:
-        y *= w.channel_scales[:n]
-    if bias is not None:
-        y += bias
-    return y.to(w.extent.dtype)
+    tables = w.scales[0] if per_channel else None, w.channel_scales
+    return epilogue(sums.float(), token_scales, tables, bias, w.extent.dtype)
 
 
 def dequantize(w: PackedWeight, dtype: torch.dtype) -> Tensor:

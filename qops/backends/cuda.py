@@ -6,9 +6,10 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator, Sequence
-from importlib import resources
 
 import torch
+
+from qops.backends import libraries
 
 LIBRARY_NAME = "libqops_cuda.so"
 LOOPS = ("wgmma", "mma")  # best first; the position is the loop's number in qops_cuda/gemm.h
@@ -21,13 +22,7 @@ def library() -> ctypes.CDLL | str:
     """The loaded library, or the reason why there is none."""
     if torch.version.cuda is None:
         return "this PyTorch was built without CUDA"
-    path = resources.files("qops") / LIBRARY_NAME
-    if not path.is_file():
-        return "qops was installed without its CUDA library; install it again with nvcc on the PATH"
-    try:
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        return f"the CUDA library did not load: {error}"
+    return libraries.load(LIBRARY_NAME, "CUDA", "install it again with nvcc on the PATH")
 
 
 def obstacle(loop: str, device: torch.device) -> str | None:
@@ -55,7 +50,8 @@ def force(backend: str | None) -> None:
 
 def typed(error: Exception) -> Exception:
     """The error that PyTorch itself would have raised. The stable ABI passes on no type."""
-    is_oom = type(error) is RuntimeError and str(error).startswith("CUDA out of memory.")
+    lib = library()
+    is_oom = type(error) is RuntimeError and not isinstance(lib, str) and lib.qops_take_out_of_memory()
     return torch.OutOfMemoryError(*error.args) if is_oom else error
 
 

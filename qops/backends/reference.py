@@ -1,5 +1,6 @@
 """The definition of the ops in plain PyTorch, on any device: unpack, dequantize, multiply."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -14,13 +15,27 @@ def dequantize(w: PackedWeight, dtype: torch.dtype) -> Tensor:
     return unpack(w).dequantize(dtype).contiguous()
 
 
-def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor | None) -> Tensor:
-    y = matmul(x.to(sum_dtype(x)), dequantize(w, torch.float32).t().to(sum_dtype(x)))
+def epilogue(
+    y: Tensor,
+    token_scales: Tensor | None,
+    channel_scales: Iterable[Tensor | None],
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Scales the [M, N] sums `y` in place, by token and then by each table of channels, and adds the bias."""
     if token_scales is not None:
         y *= token_scales[:, None]
+    for table in channel_scales:
+        if table is not None:
+            y *= table[: y.shape[1]]
     if bias is not None:
         y += bias
-    return y.to(x.dtype)
+    return y.to(dtype)
+
+
+def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor | None) -> Tensor:
+    y = matmul(x.to(sum_dtype(x)), dequantize(w, torch.float32).t().to(sum_dtype(x)))
+    return epilogue(y, token_scales, (), bias, x.dtype)
 
 
 def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -35,13 +50,5 @@ def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | N
         plain, row_scales = replace(plain, scales=ones[:, None]), plain.scales[:, 0]
     inner = replace(plain, channel_scales=ones).dequantize()
     # Float64 holds every int32, so integer sums are exact.
-    y = (
-        matmul(unpack_tokens(x, w.columns).double(), inner.double().t()).float()
-        * token_scales[:, None]
-        * row_scales
-    )
-    if plain.channel_scales is not None:
-        y *= plain.channel_scales
-    if bias is not None:
-        y += bias
-    return y.to(w.extent.dtype)
+    y = matmul(unpack_tokens(x, w.columns).double(), inner.double().t()).float()
+    return epilogue(y, token_scales, (row_scales, plain.channel_scales), bias, w.extent.dtype)

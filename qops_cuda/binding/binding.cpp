@@ -1,5 +1,7 @@
-// The CUDA kernels of the GEMM ops, whose schemas are in qops/ops*.py. Each hands what it cannot serve to its
+// The CUDA kernels of the GEMM ops, whose schemas are in qops/ops/. Each hands what it cannot serve to its
 // twin in Python.
+#include <utility>
+
 #include "binding/operands.h"
 #include "gemm/linear.h"
 
@@ -189,6 +191,8 @@ int qops_loop_runs(int loop, int device) {
   const qops::DeviceGuard guard(device);
   return qops::loop_runs(qops::Loop(loop), device);
 }
+
+int qops_take_out_of_memory() { return std::exchange(qops::out_of_memory, false); }
 
 void qops_force_loop(int loop) { qops::forced_loop = loop; }
 

@@ -1,4 +1,4 @@
-// The tensors of one GEMM, checked and turned into the kernels' description of it. qops/ops.py explains bad
+// The tensors of one GEMM, checked and turned into the kernels' description of it. qops/ops/ explains bad
 // input at more length; the checks here are what keeps a kernel inside its memory.
 #pragma once
 

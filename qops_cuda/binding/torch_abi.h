@@ -62,14 +62,18 @@ inline int32_t dtype_of(const Tensor& t) {
   return dtype;
 }
 
+// Whether this thread's last allocation failed. No exception's type crosses the stable ABI, so Python asks.
+inline thread_local bool out_of_memory = false;
+
 inline Tensor empty(std::span<const int64_t> sizes, int32_t dtype, int device) {
   std::vector<int64_t> strides(sizes.size(), 1);
   for (int i = std::ssize(sizes) - 2; i >= 0; --i)
     strides[i] = strides[i + 1] * std::max<int64_t>(sizes[i + 1], 1);
   AtenTensorHandle handle;
+  out_of_memory = aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
+                                           aoti_torch_device_type_cuda(), device, &handle) != 0;
   // The stable ABI logs the exception and drops it. Callers that retry with less look for these first words.
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
-                               aoti_torch_device_type_cuda(), device, &handle))
+  if (out_of_memory)
     throw std::runtime_error("CUDA out of memory. qops could not allocate a result; PyTorch has logged why");
   return Tensor(handle);
 }

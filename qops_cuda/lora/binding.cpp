@@ -1,5 +1,5 @@
 // The CUDA kernel of qops::lora. It takes the calls that the fused kernel suits and hands all others to
-// qops/lora_ops.py, which serves those that are large or lie awkwardly, and explains those that are wrong.
+// qops/ops/lora.py, which serves those that are large or lie awkwardly, and explains those that are wrong.
 #include <array>
 
 #include "binding/torch_abi.h"

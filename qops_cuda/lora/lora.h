@@ -1,4 +1,4 @@
-// One call of qops::lora, as the fused kernel sees it. qops/lora_ops.py states the contract.
+// One call of qops::lora, as the fused kernel sees it. qops/ops/lora.py states the contract.
 #pragma once
 
 #include "runtime/launch.h"

@@ -6,7 +6,8 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
-from importlib import resources
+
+from qops.backends import libraries
 
 LIBRARY_NAME = "libqops_cpu.so"
 PYTORCH = "pytorch"  # qops/backends/cpu.py, which needs no library
@@ -20,13 +21,7 @@ _enabled = True
 @functools.cache
 def library() -> ctypes.CDLL | str:
     """The loaded library, or the reason why there is none."""
-    file = resources.files("qops") / LIBRARY_NAME
-    if not file.is_file():
-        return "qops was installed without its CPU library; install it again with GCC or Clang on the PATH"
-    try:
-        return ctypes.CDLL(str(file))
-    except OSError as error:
-        return f"the CPU library did not load: {error}"
+    return libraries.load(LIBRARY_NAME, "CPU", "install it again with GCC or Clang on the PATH")
 
 
 def obstacle(path: str) -> str | None:

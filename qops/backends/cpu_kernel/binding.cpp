@@ -1,4 +1,4 @@
-// The CPU kernel of qops::linear, on PyTorch's stable ABI. qops/ops.py explains bad input at more length; the
+// The CPU kernel of qops::linear, on PyTorch's stable ABI. qops/ops/ explains bad input at more length; the
 // checks here are what keeps the kernel inside its memory.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
