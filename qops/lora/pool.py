@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -203,6 +203,16 @@ class AdapterPool:
             if key not in parameters or not _is_copy(saved, parameters[key]):
                 raise ValueError(f"it brings its own {key} (saved as base_layer), which is not the model's")
         return tenants
+
+
+def routing_of(model: nn.Module) -> Callable[[], contextlib.AbstractContextManager] | None:
+    """For code that replays `model` without running its Python. None if no pool reaches into it.
+
+    Within a context that the result gives, the device tables hold the caller's routing, and keep it.
+    """
+    found = {override.routes for override in overrides(model)}
+    pool = next((pool for pool in _pools if pool._routes in found), None)
+    return None if pool is None else lambda: pool._lock
 
 
 def _is_copy(saved: Tensor, w: Any) -> bool:
