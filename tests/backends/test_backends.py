@@ -146,6 +146,7 @@ def test_a_nan_stays_in_its_row(backend):
 
 
 def test_nvfp4_does_not_overflow_before_its_global_scale(backend):
+    """Elsewhere, NVFP4 overflows in fp16: https://github.com/vllm-project/vllm/issues/33972"""
     n, k, six, one = 64, 4096, 7, 0x38
     plain = PlainWeight(
         Scheme("nvfp4", 16),
@@ -209,6 +210,7 @@ def test_the_same_call_gives_the_same_bits(backend, m):
 @gpu_kernels
 @pytest.mark.parametrize("kind", ["int4_g128", "int4_act_order"])
 def test_a_captured_graph_follows_its_input(backend, kind):
+    """Elsewhere, a kernel runs on the wrong stream: https://github.com/vllm-project/vllm/issues/2147"""
     plain, x, bias = backend.weight(kind, 256, 2048), backend.randn(4, 2048), backend.randn(256)
     w, graph = pack(plain, x.dtype), torch.cuda.CUDAGraph()
     linear(x, w, bias)
@@ -221,6 +223,7 @@ def test_a_captured_graph_follows_its_input(backend, kind):
 
 @gpu_kernels
 def test_the_kernel_waits_for_its_own_stream(backend):
+    """Elsewhere, a kernel runs on the wrong stream: https://github.com/vllm-project/vllm/issues/2147"""
     plain, fresh = backend.weight("int4_g128", 256, 2048), backend.randn(4, 2048)
     w, x = pack(plain, fresh.dtype), torch.zeros_like(fresh)
     linear(x, w)
@@ -235,6 +238,7 @@ def test_the_kernel_waits_for_its_own_stream(backend):
 @gpu_kernels
 @pytest.mark.parametrize(("m", "n", "k"), [(175_000, 12288, 64), (8_500_000, 64, 256)])
 def test_more_than_two_billion_outputs_or_inputs(backend, m, n, k):
+    """Elsewhere, offsets overflow 32 bits: https://github.com/vllm-project/vllm/issues/53034"""
     if torch.cuda.mem_get_info()[0] < 10 * 2**30:
         pytest.skip("needs 10 GB of free GPU memory")
     plain, x = backend.weight("int4_g64", n, k), backend.randn(m, k)

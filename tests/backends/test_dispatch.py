@@ -70,6 +70,11 @@ def test_a_slower_back_end_warns_once_with_the_reason(pretend):
 
 
 def test_an_unknown_gpu_and_a_failed_build_still_give_the_right_answer(pretend, monkeypatch):
+    """Elsewhere, an unknown GPU or a failed build stops everything.
+
+    https://github.com/vllm-project/vllm/issues/38669
+    """
+
     def fail(device):
         raise RuntimeError("no C compiler")
 

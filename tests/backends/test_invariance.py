@@ -32,6 +32,7 @@ def batches(backend):
 
 @pytest.mark.parametrize("kind", [*KINDS, *A8_KINDS])
 def test_a_row_of_the_gemm(backend, kind):
+    """Elsewhere, a row depends on its batch: https://github.com/IST-DASLab/marlin/issues/38"""
     if backend.name not in ("wgmma", "mma") and kind not in EVERYWHERE:
         pytest.skip("only the CUDA loops have other tiles for other kinds")
     n, k = (1536, 4096) if backend.device == "cuda" else (64, 1024)

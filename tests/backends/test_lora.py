@@ -74,6 +74,7 @@ def test_mixed_ranks_and_base_rows_in_one_batch(backend, dtype):
 
 @pytest.mark.parametrize("width", [1, 77, 576, 3424, 3696, 18944])
 def test_any_width(backend, width):
+    """Elsewhere, LoRA has no kernel for a width: https://github.com/vllm-project/vllm/issues/4708"""
     for k, n in (width, 24), (24, width):
         backend.adapters([16, 3], k, (n,)).check(backend.ints(1, -1, 0, 1))
 
@@ -276,6 +277,7 @@ def test_a_call_may_write_the_routing_of_the_next(backend):
 
 @gpu_kernels
 def test_a_thousand_runs_give_the_same_bits(backend):
+    """Elsewhere, LoRA differs between runs: https://github.com/vllm-project/vllm/issues/50278"""
     adapters, slots = backend.adapters([32], 4096, (4096,), torch.bfloat16), backend.ints(0)
     x, (old,) = adapters.batch(1)
     results = old.repeat(1000, 1, 1)
@@ -288,6 +290,7 @@ def test_a_thousand_runs_give_the_same_bits(backend):
 @gpu_kernels
 @pytest.mark.parametrize("m", [87_383, 175_000])
 def test_offsets_past_two_to_the_31(backend, m):
+    """Elsewhere, offsets overflow 32 bits: https://github.com/vllm-project/vllm/issues/53034"""
     adapters = backend.adapters([16, 8], 64, (12288,), torch.bfloat16)
     x, slots = backend.randn(m, 64, dtype=torch.bfloat16), backend.slots(2, m)
     y = x.new_ones(m, 12288)

@@ -155,6 +155,7 @@ def test_config_of_another_model(kind, config, message, checkpoint, tmp_path):
 
 
 def test_zero_points_that_contradict_sym_are_reported_and_used(tmp_path):
+    """Elsewhere, GPTQ v1 and v2 are mixed up: https://github.com/vllm-project/vllm/issues/26092"""
     expected = write(tmp_path, tiny(), GPTQ, lambda name, n, k: writer.gptq(n, k, sym=False))
     with pytest.warns(
         UserWarning, match=r"sym: true, but the zero points in .*qzeros span 0 to 15"

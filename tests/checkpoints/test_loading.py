@@ -79,6 +79,10 @@ def assert_loads(folder, reference, weights, **options):
 
 @pytest.mark.parametrize("case", CASES)
 def test_loads_exactly_and_round_trips(case, tmp_path, device):
+    """Elsewhere, act-order, QQQ and Marlin files no longer load.
+
+    https://github.com/vllm-project/vllm/issues/54809
+    """
     (settings, layer), reference = CASES[case], tiny()
     weights = write(tmp_path, reference, settings, lambda name, n, k: layer(n, k))
     assert_round_trip(assert_loads(tmp_path, reference, weights, device_map=device), tmp_path)

@@ -35,6 +35,10 @@ def edit(fixtures, tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_weights_and_logits(fixtures, name, device):
+    """Elsewhere, act-order, QQQ and Marlin files no longer load.
+
+    https://github.com/vllm-project/vllm/issues/54809
+    """
     folder = fixtures / "checkpoints" / name
     expected = load_file(folder / "expected.safetensors")
     input_ids, exact, rounded = map(expected.pop, ("input_ids", "logits", "logits_act_quant"))

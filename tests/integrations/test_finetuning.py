@@ -80,6 +80,7 @@ def gradients(model, device="cpu"):
     ],
 )
 def test_input_and_adapter_gradients_match(config, family, options):
+    """Elsewhere, LoRA training or merging fails: https://github.com/huggingface/peft/issues/2848"""
     base = quantized(config, family)
     models = (adapted(m, init_lora_weights=False, **options).eval() for m in (base, dequantized(base)))
     for got, expected in zip(*map(gradients, models), strict=True):
@@ -107,6 +108,7 @@ def test_gradients_match_on_a_gpu_under_autocast(config):
     ids=["quantize_", "reentrant", "from_pretrained", "compiled"],
 )
 def test_trainer_lowers_the_loss_alike_and_a_pool_serves_the_result(source, options, tmp_path):
+    """Elsewhere, LoRA training or merging fails: https://github.com/huggingface/peft/issues/2848"""
     base = quantized()
     expected = train(adapted(dequantized(base)), tmp_path / "float")
     if source == "from_pretrained":
@@ -162,6 +164,7 @@ def test_a_weight_is_dense_only_for_its_own_step_of_the_backward_pass(config, ba
 @pytest.mark.parametrize("safe", [False, True])
 @torch.no_grad()
 def test_a_merge_refuses_until_the_weights_are_dense(safe, dora):
+    """Elsewhere, LoRA training or merging fails: https://github.com/huggingface/peft/issues/2848"""
     model = adapted(quantized(), init_lora_weights=False, use_dora=dora)
     expected = model(IDS).logits
     for merge in model.merge_adapter, model.merge_and_unload:

@@ -27,6 +27,10 @@ def fifty_mixes(served, run):
 
 @torch.no_grad()
 def test_fifty_mixes_compile_once(served):
+    """Elsewhere, a graph keeps the adapters it was captured with.
+
+    https://github.com/sgl-project/sglang/issues/28371
+    """
     mode = "reduce-overhead" if served.ids.is_cuda else None
     fifty_mixes(served, torch.compile(served.model, fullgraph=True, mode=mode))
 
@@ -86,6 +90,10 @@ def test_a_pool_reaches_a_model_that_was_compiled_before_it(tmp_path):
 @pytest.mark.parametrize("captured_with", [["0"] * 8, None])
 @torch.no_grad()
 def test_a_graph_replays_with_eight_adapters_two_and_none(tmp_path, compiled, captured_with):
+    """Elsewhere, a graph keeps the adapters it was captured with.
+
+    https://github.com/sgl-project/sglang/issues/28371
+    """
     model, ids = Block().cuda().half(), torch.randint(50, (8, 1), device="cuda")
     outputs = {str(i): write(tmp_path / str(i), model, rank=i + 1, dora=i == 7)(ids) for i in range(8)}
     outputs[None] = model(ids)

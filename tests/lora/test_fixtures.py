@@ -27,6 +27,10 @@ def load_base(fixtures, key, device, dtype):
 @pytest.mark.parametrize("key", ["logits", "logits_quantized_base"])
 @torch.no_grad()
 def test_every_adapter_alone_and_in_one_batch(fixtures, device, key, dtype):
+    """Elsewhere, an adapter differs from PEFT, or does nothing.
+
+    https://github.com/vllm-project/vllm/issues/10798
+    """
     model = load_base(fixtures, key, device, dtype)
     expected = {name: load_file(fixtures / "adapters" / name / "expected.safetensors") for name in NAMES}
     ids = expected["dora"]["input_ids"].to(device)

@@ -111,6 +111,10 @@ FAULTS = {
 @pytest.mark.parametrize("device", ["cpu"])
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_bad_adapter_leaves_the_pool_as_it_was(served, cause):
+    """Elsewhere, an adapter differs from PEFT, or does nothing.
+
+    https://github.com/vllm-project/vllm/issues/10798
+    """
     folder = served.folder / "bad"
     write(folder, served.model, ["q_proj", "v_proj"])
     FAULTS[cause](folder)

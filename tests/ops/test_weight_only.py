@@ -113,6 +113,7 @@ def test_parts_that_do_not_fit_together_are_refused(device):
 
 @pytest.mark.gpu
 def test_mixed_devices_are_refused():
+    """Elsewhere, a kernel runs on the wrong GPU: https://github.com/casper-hansen/AutoAWQ/issues/662"""
     x, w, bias, _ = operands("cuda")
     for arguments in (x.cpu(), w), (x, w.cpu()), (x, w, bias.cpu()):
         with pytest.raises(ValueError, match=r"cpu.*cuda|cuda.*cpu"):

@@ -48,6 +48,10 @@ def test_a_language_model_matches_its_dequantized_twin(family, count, device):
 
 
 def test_the_report_names_all_that_stays_in_float():
+    """Elsewhere, experts silently stay in float.
+
+    https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1849
+    """
     model = language_model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32)
     report = quantize_(model, marlin_int4())
     matrices = {n.removesuffix(".weight") for n, p in model.named_parameters() if p.ndim > 1}

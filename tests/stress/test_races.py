@@ -25,6 +25,7 @@ def wait_for(streams):
 
 
 def test_graphs_that_share_their_weights_replay_at_once_on_two_streams(tally):
+    """Elsewhere, streams share a workspace: https://github.com/vllm-project/vllm/issues/50626"""
     calls = list(families().values())
     expected = torch.cat([call().flatten() for call in calls]).view(torch.int16)
     streams, graphs = [torch.cuda.Stream() for _ in range(2)], [torch.cuda.CUDAGraph() for _ in range(2)]

@@ -216,6 +216,7 @@ def test_no_example_is_passed_over(page):
 
 @pytest.mark.hub
 def test_the_readme_example_with_the_real_model(capsys):
+    """Elsewhere, one install is not enough: https://github.com/intel/torch-xpu-ops/issues/3124"""
     exec(blocks("README.md", "python")[0], {})
     assert "Paris" in capsys.readouterr().out
 

@@ -1,6 +1,6 @@
 """Faults that users reported against other kernels, with their own inputs and through the public API.
 
-docs/contributing/testing.md lists each report, and also those whose tests lie beside the code that they concern.
+The docstrings cite the reports, which were read and not reproduced. Others lie beside the code they concern.
 """
 
 import subprocess
@@ -66,6 +66,10 @@ def assert_right(layer, x):
 @pytest.mark.parametrize("n", [1, 192, 50257])
 @pytest.mark.parametrize("k", [576, 7392, 10944])
 def test_widths_that_fill_no_tile(k, n, device):
+    """Elsewhere, a width that fills no tile will not load.
+
+    https://github.com/vllm-project/vllm/issues/9913
+    """
     if device == "cpu" and n * k > 2**25:
         pytest.skip("too large for a CPU")
     for config in CONFIGS.values() if n < 50257 else [CONFIGS["int4"]]:
@@ -75,6 +79,10 @@ def test_widths_that_fill_no_tile(k, n, device):
 @pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_whatever_quantizes_also_runs(name, dtype, device):
+    """Elsewhere, a model quantizes, and then no kernel serves it.
+
+    https://github.com/vllm-project/llm-compressor/issues/1489
+    """
     layer = quantized(8256, 72, CONFIGS[name], device, dtype)
     for m in (1, 17, 130):
         assert_right(layer, torch.randn(m, 8256, device=device, dtype=dtype))
@@ -84,6 +92,7 @@ def test_whatever_quantizes_also_runs(name, dtype, device):
     ("name", "compiler"), [*((name, None) for name in CONFIGS), ("int4", "inductor"), ("qqq", "aot_eager")]
 )
 def test_strided_input_gives_the_bits_of_its_copy(name, compiler, device):
+    """Elsewhere, strided input is refused or misread: https://github.com/vllm-project/vllm/issues/14658"""
     torch.compiler.reset()
     layer, buffer = quantized(512, 64, CONFIGS[name], device), torch.randn(8 * 576, device=device, dtype=BF16)
     run = torch.compile(layer, fullgraph=True, backend=compiler) if compiler else layer
@@ -95,6 +104,11 @@ def test_strided_input_gives_the_bits_of_its_copy(name, compiler, device):
 
 @pytest.mark.parametrize("kind", ["int4_act_order", "int8_offsets", "nvfp4", "qqq_g64"])
 def test_a_reload_moves_no_tensor(kind, device):
+    """Elsewhere, a graph hangs after new weights are loaded.
+
+    https://github.com/vllm-project/vllm/issues/48438
+    """
+
     def layer_of():
         layer = nn.Linear(256, 72, device=device, dtype=BF16)
         layer.weight = nn.Parameter(from_plain(random_plain(kind, 72, 256, BF16, device), BF16), False)
@@ -109,6 +123,7 @@ def test_a_reload_moves_no_tensor(kind, device):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_gptq_v1_and_v2_dequantize_alike(bits):
+    """Elsewhere, GPTQ v1 and v2 are mixed up: https://github.com/vllm-project/vllm/issues/26092"""
     for v2 in (False, True):
         torch.manual_seed(0)
         tensors, expected = writer.gptq(512, 512, bits, 32, sym=False, desc_act=True, v2=v2)
@@ -118,6 +133,7 @@ def test_gptq_v1_and_v2_dequantize_alike(bits):
 
 
 def test_a_saved_model_loads_and_saves_in_a_new_process(tmp_path):
+    """Elsewhere, `save_pretrained` fails: https://github.com/huggingface/transformers/issues/32364"""
     model, ids = writer.tiny(tie_word_embeddings=True), torch.arange(9)[None]
     qops.quantize_(model, qops.marlin_int4())
     model.save_pretrained(tmp_path / "first")
@@ -135,6 +151,10 @@ def test_a_saved_model_loads_and_saves_in_a_new_process(tmp_path):
 
 @pytest.mark.parametrize("width", [576, 3424, 3696, 18944])
 def test_a_pool_with_mixed_ranks_at_any_width(width, device, tmp_path):
+    """Elsewhere, high or mixed ranks are refused or wrong.
+
+    https://github.com/vllm-project/vllm/issues/3934
+    """
     model = nn.Sequential(nn.Linear(24, width), nn.Linear(width, 24)).to(device)
     qops.quantize_(model, qops.marlin_int4(search=False))
     merged = {str(rank): write(tmp_path / str(rank), model, rank=rank) for rank in (1, 5, 8, 32, 256)}
@@ -149,6 +169,10 @@ def test_a_pool_with_mixed_ranks_at_any_width(width, device, tmp_path):
 
 
 def test_a_routing_never_reaches_the_next_tenant(device, tmp_path):
+    """Elsewhere, a request gets another tenant's adapter.
+
+    https://github.com/vllm-project/vllm/issues/47724
+    """
     model, ids = Block().to(device), torch.randint(50, (2, 3), device=device)
     merged = {name: write(tmp_path / name, model) for name in "abc"}
     pool, routing = AdapterPool(model, slots=2), ["a", "b"]

@@ -1,4 +1,4 @@
-"""Faults that other kernels had on a GPU, with the inputs that showed them. docs/contributing/testing.md has the list."""
+"""Faults that other kernels had on a GPU, with the inputs that showed them."""
 
 import subprocess
 import sys
@@ -37,6 +37,10 @@ def layer():
 
 
 def test_every_column_at_every_batch_size_a_hundred_times():
+    """Elsewhere, some columns are wrong at some M.
+
+    https://github.com/huggingface/optimum-quanto/issues/332
+    """
     plain = random_plain("int4_g128", 512, 1024, torch.float16, "cuda")
     w, x = pack(plain, torch.float16), torch.randn(130, 1024, dtype=torch.float16, device="cuda")
     for m in range(1, 131):
@@ -46,6 +50,7 @@ def test_every_column_at_every_batch_size_a_hundred_times():
 
 
 def test_a_thousand_runs_in_each_of_two_processes_give_the_same_bits():
+    """Elsewhere, results differ between runs: https://github.com/sgl-project/sglang/issues/39455"""
     children = [subprocess.Popen([sys.executable, "-c", THOUSAND_RUNS], stdout=subprocess.PIPE) for _ in "ab"]
     first, second = (child.communicate()[0] for child in children)
     assert [child.returncode for child in children] == [0, 0]
@@ -54,6 +59,10 @@ def test_a_thousand_runs_in_each_of_two_processes_give_the_same_bits():
 
 @torch.no_grad()
 def test_a_graph_replays_new_weights_among_junk():
+    """Elsewhere, a graph hangs after new weights are loaded.
+
+    https://github.com/vllm-project/vllm/issues/48438
+    """
     model, source, graph = layer(), layer(), torch.cuda.CUDAGraph()
     x = torch.randn(3, 2048, dtype=torch.float16, device="cuda")
     before = model(x)
@@ -70,6 +79,7 @@ def test_a_graph_replays_new_weights_among_junk():
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_layer_on_another_gpu_than_the_current_one():
+    """Elsewhere, a kernel runs on the wrong GPU: https://github.com/casper-hansen/AutoAWQ/issues/662"""
     plain = random_plain("int4_g128", 256, 1024, torch.float16, "cuda:1")
     w, x = pack(plain, torch.float16), torch.randn(5, 1024, dtype=torch.float16, device="cuda:1")
     with torch.cuda.device(0):
@@ -80,6 +90,7 @@ def test_a_layer_on_another_gpu_than_the_current_one():
 
 
 def test_a_weight_keeps_its_bits_between_devices(tmp_path):
+    """Elsewhere, a move between devices garbles the weight: https://github.com/pytorch/ao/issues/1117"""
     w = MarlinQTensor.from_float(torch.randn(200, 576, dtype=torch.float16), marlin_int4())
     moved, x = w.cuda(), torch.randn(2, 576, dtype=torch.float16, device="cuda")
     torch.save({"cuda": w, "cpu": moved}, tmp_path / "w.pt")

@@ -64,6 +64,7 @@ def test_few_modules_lie_loose():
 
 
 def test_one_install_brings_all_that_the_package_imports():
+    """Elsewhere, one install is not enough: https://github.com/intel/torch-xpu-ops/issues/3124"""
     project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     extras = {
         name: lines

@@ -45,6 +45,7 @@ def assert_w4a8(y, x, w, bias=None, target=torch.int8):
 @pytest.mark.parametrize("m", [0, 1, 17])
 @pytest.mark.parametrize("group_size", [32, 64, 128, 256, -1, None])
 def test_every_group_size_gives_the_right_answer(device, group_size, m):
+    """Elsewhere, NaN at some group sizes: https://github.com/HandH1998/QQQ/issues/9"""
     layer, x = layer_for(qqq_w4a8(group_size), device), randn(m, K, device=device)
     assert_w4a8(layer(x), x, layer.weight, layer.bias)
 
