@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "formats/decode_a8.cuh"
-#include "gemm/plan/plan.h"
+#include "gemm/scheduler.cuh"
 
 namespace qops {
 
@@ -42,6 +42,7 @@ struct Config {
   using Decoder =
       std::tuple_element_t<int(kFormat),
                            Decoders<std::conditional_t<kActivation == Element::kHalf, half, bfloat16>>>;
+  using Scheduler = Dense<Config>;
 
   // x and y are a lane's two tokens in its first channel; z and w, in its second.
   using MmaQuad = std::conditional_t<kActivation == Element::kInt8, int4, float4>;

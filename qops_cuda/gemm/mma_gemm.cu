@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resi
   constexpr int kStages = mma_stages(kTile, Config::kFormat), kStageBytes = Config::kStage.bytes;
   char* const shared = ptx::shared_memory();
   const Seat<kTile> seat(ptx::warp_index());
-  const Region<Config> region(blockIdx.x, g.m, plan);
+  const Region<Config> region = typename Config::Scheduler(g, plan).region(blockIdx.x);
   const InputRange range = inputs_of(blockIdx.y, plan);
   const Copier<Config> copier(g, region);
   prefetch_weights<Config>(g, plan, region.first.channel, range);

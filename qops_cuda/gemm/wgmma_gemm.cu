@@ -82,15 +82,14 @@ struct Cta {
   char* shared;
   Barriers& barriers;
   InputRange range;
-
-  QOPS_DEVICE int tiles() const { return plan.token_tiles * plan.channel_tiles; }
+  typename Config::Scheduler scheduler{g, plan};
 
   QOPS_DEVICE void produce() const {
     const uint64_t keep = ptx::l2_policy(false), weights = ptx::l2_policy(plan.token_tiles == 1);
     Cursor cursor;
     bool my_turn = blockIdx.x % 2;
-    for (int tile = blockIdx.x; tile < tiles(); tile += gridDim.x) {
-      const Region<Config> region(tile, g.m, plan);
+    for (int tile = blockIdx.x; tile < scheduler.tiles(); tile += gridDim.x) {
+      const Region<Config> region = scheduler.region(tile);
       ptx::wait_for_previous_kernel();
 #pragma unroll 1
       for (int k = range.begin; k < range.end;
@@ -132,8 +131,8 @@ struct Cta {
 
   QOPS_DEVICE void consume(Seat<kTile> seat) const {
     Cursor cursor;
-    for (int tile = blockIdx.x; tile < tiles(); tile += gridDim.x) {
-      const Region<Config> region(tile, g.m, plan);
+    for (int tile = blockIdx.x; tile < scheduler.tiles(); tile += gridDim.x) {
+      const Region<Config> region = scheduler.region(tile);
       ptx::wait_for_previous_kernel();
       Epilogue<Config>::prefetch(all.parts, region);
       Sums sums = {};
@@ -204,7 +203,7 @@ __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resi
   const int warp = ptx::warp_index();
   const Gemm& g = all.parts[0];
   const Cta<Config> cta{maps, all, g, plan, shared, barriers, inputs_of(blockIdx.y, plan)};
-  const Region<Config> first(blockIdx.x, g.m, plan);
+  const Region<Config> first = cta.scheduler.region(blockIdx.x);
 
   // Each initialization costs a fence, so the warps share them out.
   if (ptx::elect_one()) {

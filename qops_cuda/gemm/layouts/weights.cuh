@@ -25,50 +25,6 @@ struct Seat {
   QOPS_DEVICE int first_token() const { return lane % 4 * 2; }
 };
 
-// Which weight, and where in it.
-struct Place {
-  int part, channel;
-};
-
-// What a CTA is working on.
-template <class Config>
-struct Region {
-  int token, token_end;
-  Place first;
-  bool gated;
-
-  // Tiles that run together should share their operands in L2. Tokens cost four times the bytes of 4-bit
-  // channels, so the order walks along n in bands of few tokens. The two CTAs of a pair stay side by side.
-  QOPS_DEVICE Region(unsigned tile, int m, const Plan& plan)
-      : token(0), token_end(m), gated(Config::kPanels == 2 && plan.gated) {
-    constexpr unsigned kBand = 1024 / Config::kTile.tokens;
-    if (plan.token_tiles > 1) {
-      const unsigned top = tile / (kBand * plan.channel_tiles) * kBand,
-                     height = min(kBand, plan.token_tiles - top);
-      const unsigned odd = plan.pair - 1, in_band = (tile - top * plan.channel_tiles) >> odd;
-      token = (top + in_band % height) * plan.tokens;
-      token_end = min(token + plan.tokens, m);
-      tile = (in_band / height << odd) + (tile & odd);
-    }
-    first.part = Config::kHasParts ? (tile >= plan.part_starts[1]) + (tile >= plan.part_starts[2]) : 0;
-    first.channel = (tile - plan.part_starts[first.part]) * (Config::kTile.channels() >> gated);
-    if constexpr (Config::kHasParts) first.channel += plan.part_done[first.part];
-  }
-
-  QOPS_DEVICE Place panel(int p) const {
-    return gated ? Place{p, first.channel} : Place{first.part, first.channel + p * Config::kPanelChannels};
-  }
-};
-
-// The inputs [begin, end) that a CTA sums over.
-struct InputRange {
-  int begin, end;
-};
-
-QOPS_DEVICE InputRange inputs_of(int rank, const Plan& plan) {
-  return {plan.cuts[rank], plan.cuts[rank + 1]};
-}
-
 template <class Config>
 class WeightReader {
   static constexpr Tile kTile = Config::kTile;
