@@ -1,38 +1,9 @@
 set(formats Int4 Int4Fine Int4Mixed Int4Offset Int4Wide Int8 Int8Wide Fp8 Fp8Wide Nvfp4 Mxfp4 Qqq ChannelA8 GroupA8 GroupFp8) # as in formats/formats.h
 
-# Architectures: TORCH_CUDA_ARCH_LIST, else the local GPUs, else one for each family.
-set(wanted "$ENV{TORCH_CUDA_ARCH_LIST}")
-if(NOT wanted)
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE wanted RESULT_VARIABLE no_gpu ERROR_QUIET)
-  if(no_gpu)
-    set(wanted "8.0 9.0 10.0 12.0")
-  endif()
-endif()
-string(REGEX MATCHALL "[0-9]+\\.[0-9]" versions "${wanted}")
-set(gencodes "")
-foreach(version IN LISTS versions)
-  string(REPLACE "." "" arch ${version})
-  if(arch EQUAL 90)
-    set(arch 90a)
-  elseif(arch LESS 80)
-    continue()
-  endif()
-  list(APPEND gencodes -gencode=arch=compute_${arch},code=sm_${arch})
-endforeach()
-list(REMOVE_DUPLICATES gencodes)
-if(NOT gencodes)
-  if(QOPS_CUDA STREQUAL AUTO)
-    message(WARNING "qops: building without the CUDA library, as '${wanted}' names nothing from 8.0 on")
-    return()
-  endif()
-  message(FATAL_ERROR "qops: '${wanted}' names no architecture from 8.0 on")
-endif()
 set(hopper -gencode=arch=compute_90a,code=sm_90a)
 message(STATUS "qops: building for ${gencodes}")
 
 find_package(CUDAToolkit REQUIRED)
-find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(*u.find_spec('torch').submodule_search_locations)"
   OUTPUT_VARIABLE torch_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)

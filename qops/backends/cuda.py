@@ -12,9 +12,9 @@ import torch
 from qops.backends import libraries
 
 LIBRARY_NAME = "libqops_cuda.so"
-LOOPS = ("wgmma", "mma")  # best first; the position is the loop's number in qops_cuda/gemm.h
+LOOPS = ("wgmma", "mma")  # best first; the position is the loop's number in qops_cuda/gemm/gemm.h
 _BEST_LOOP, _NO_LOOP = -1, -2
-_UNTUNED = (-1,) * 6  # a `Tuning` of qops_cuda/plan.h
+_UNTUNED = (-1,) * 6  # a `Tuning` of qops_cuda/gemm/plan/plan.h
 
 
 @functools.cache
@@ -22,7 +22,8 @@ def library() -> ctypes.CDLL | str:
     """The loaded library, or the reason why there is none."""
     if torch.version.cuda is None:
         return "this PyTorch was built without CUDA"
-    return libraries.load(LIBRARY_NAME, "CUDA", "install it again with nvcc on the PATH")
+    advice = "install it again with QOPS_CUDA=ON set, which builds it or says why it cannot"
+    return libraries.load(LIBRARY_NAME, "CUDA", advice)
 
 
 def obstacle(loop: str, device: torch.device) -> str | None:
@@ -93,7 +94,7 @@ def tuning(
     pair: int = -1,
     channel_tiles: int = -1,
 ) -> Iterator[None]:
-    """Overrides the cost model in this thread, as `Tuning` in qops_cuda/plan.h says.
+    """Overrides the cost model in this thread, as `Tuning` in qops_cuda/gemm/plan/plan.h says.
 
     A tile is one of `tile_names()`, or its position in the list of the loop that runs.
     """
