@@ -5,6 +5,7 @@ project(qops LANGUAGES NONE)
 
 set(QOPS_CPU AUTO CACHE STRING "Build the CPU library: ON, OFF, or AUTO (if GCC or Clang is found)")
 set(QOPS_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO (if nvcc is found)")
+set(QOPS_FORMATS all CACHE STRING "The CUDA formats or weight types to build, of qops/weight_types.def")
 option(QOPS_STRICT "Fail on warnings, register spills and serialized wgmma" OFF)
 
 string(TOUPPER "${QOPS_CPU}" QOPS_CPU)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -32,14 +34,18 @@ class WeightType:
         return 1 << (self.bits - 1)
 
 
-WEIGHT_TYPES = {
-    "int4": WeightType(4, integer=True),
-    "int8": WeightType(8, integer=True),
-    "qqq": WeightType(4, integer=True),  # a group's scale turns its codes into int8 values
-    "fp8": WeightType(8),
-    "nvfp4": WeightType(4, group_size=16, byte_scales=torch.float8_e4m3fn),
-    "mxfp4": WeightType(4, group_size=32, byte_scales=torch.float8_e8m0fnu),
-}
+def _read_weight_types() -> dict[str, WeightType]:
+    """The rows of the table that the compiled libraries are built from."""
+    table = Path(__file__).with_name("weight_types.def").read_text("utf-8")
+    scale_dtypes = {"Float": None, "E4m3": torch.float8_e4m3fn, "E8m0": torch.float8_e8m0fnu}
+    rows = (re.split(", *", row) for row in re.findall(r"^WEIGHT_TYPE\((.*?)\)", table, re.MULTILINE))
+    return {
+        name: WeightType(int(bits), codes.startswith("Int"), int(group) or None, scale_dtypes[scales])
+        for name, bits, codes, group, scales in rows
+    }
+
+
+WEIGHT_TYPES = _read_weight_types()
 
 
 def weight_type_named(name: str) -> WeightType:

@@ -1,7 +1,6 @@
-set(formats Int4 Int4Fine Int4Mixed Int4Offset Int4Wide Int8 Int8Wide Fp8 Fp8Wide Nvfp4 Mxfp4 Qqq ChannelA8 GroupA8 GroupFp8) # as in formats/formats.h
-
+include(formats/formats.cmake)
 set(hopper -gencode=arch=compute_90a,code=sm_90a)
-message(STATUS "qops: building for ${gencodes}")
+message(STATUS "qops: building ${formats} with ${CMAKE_CUDA_COMPILER} for ${gencodes}")
 
 find_package(CUDAToolkit REQUIRED)
 execute_process(
@@ -46,4 +45,8 @@ foreach(format IN LISTS formats)
     add_kernels(wgmma_${format} SOURCES gemm/wgmma_gemm.cu OPTIONS -DQOPS_FORMAT=k${format} ${hopper})
   endif()
 endforeach()
-target_compile_definitions(qops_cuda PRIVATE QOPS_WITH_WGMMA=$<TARGET_EXISTS:wgmma_Int4>)
+list(TRANSFORM formats PREPEND Format::k OUTPUT_VARIABLE built)
+list(JOIN built , built)
+list(GET formats 0 first)
+set_property(SOURCE gemm/linear.cpp PROPERTY
+  COMPILE_DEFINITIONS QOPS_BUILT_FORMATS=${built} QOPS_WITH_WGMMA=$<TARGET_EXISTS:wgmma_${first}>)

@@ -2,55 +2,26 @@
 // input at more length; the checks here are what keeps a kernel inside its memory.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <string_view>
 
 #include "binding/torch_abi.h"
-#include "gemm/gemm.h"
+#include "formats/choice.h"
 
 namespace qops {
 
+inline const WeightType& weight_type_named(std::string_view name) {
+  const WeightType* const found = std::ranges::find(kWeightTypes, name, &WeightType::name);
+  require(found != std::end(kWeightTypes), "weight_type", "is unknown");
+  return *found;
+}
+
 // As PackedWeight.group_size: only one power of two cuts the columns into that many groups.
-inline int group_shift_of(std::string_view weight_type, int64_t columns, int64_t groups) {
-  if (weight_type == "nvfp4") return 4;
-  if (weight_type == "mxfp4") return 5;
+inline int group_shift_of(const WeightType& type, int64_t columns, int64_t groups) {
+  if (type.group_inputs) return std::countr_zero(unsigned(type.group_inputs));
   if (groups <= 1) return kOneGroupShift;
   return std::clamp<int>(std::bit_width(uint64_t(ceil_div(columns, groups) - 1)), 5, kOneGroupShift);
-}
-
-// The fastest decoder that is exact for these tables. "qqq" has none for 16-bit activations.
-inline std::optional<Format> format_for_16_bits(std::string_view weight_type, const Gemm& g) {
-  using enum Format;
-  const bool narrow = g.scales.type == g.activation, offsets = size_of(g.zeros.type) > 1;
-  if (weight_type == "int4") {
-    if (narrow && !offsets) return g.group_shift >= 7 ? kInt4 : kInt4Fine;
-    if (g.scales.type == Element::kHalf && !offsets && g.group_shift >= 7) return kInt4Mixed;
-    return narrow && (g.zeros.type == g.activation || g.zeros.type == Element::kFloat) ? kInt4Offset
-                                                                                       : kInt4Wide;
-  }
-  if (weight_type == "int8") return narrow && !offsets ? kInt8 : kInt8Wide;
-  if (weight_type == "qqq") return {};
-  require(weight_type == "fp8" || weight_type == "nvfp4" || weight_type == "mxfp4", "weight_type",
-          "is unknown");
-  require(!g.zeros.data, "zeros and offsets", "need integer weights");
-  return weight_type == "nvfp4" ? kNvfp4 : weight_type == "mxfp4" ? kMxfp4 : narrow ? kFp8 : kFp8Wide;
-}
-
-// Also moves scales that need not be applied group by group to the epilogue, which keeps the sums exact.
-inline std::optional<Format> format_for_8_bits(std::string_view weight_type, Loop loop, Gemm& g) {
-  using enum Format;
-  const bool integers = g.activation == Element::kInt8;
-  if (g.zeros.data) return {};
-  if (weight_type == "qqq" && integers && g.scales.type == Element::kHalf && g.out.channel_scales.data)
-    return kQqq;
-  if (weight_type != "int4") return {};
-  if (integers && g.groups == 1) {
-    if (g.out.channel_scales.data) return {};
-    std::swap(g.scales, g.out.channel_scales);
-    return kChannelA8;
-  }
-  if (loop != Loop::kWgmma || g.group_shift < 7) return {};
-  return integers ? kGroupA8 : kGroupFp8;
 }
 
 // A tensor that lies awkwardly is replaced by a copy, which may be freed as soon as the kernels are queued:
@@ -82,12 +53,16 @@ struct Operands {
     require(std::max({m, n, width, columns()}) < kSizeLimit, "a size", "is not below 2^30");
     Gemm g{.m = int(m), .n = int(n), .k = int(round_up<int64_t>(columns(), kBlockInputs))};
     g.activation = type == Element::kFloat ? Element::kBFloat16 : type;
-    describe_weight(g);
+    const WeightType& kind = weight_type_named(weight_type);
+    describe_weight(g, kind);
     describe_output(g, result);
-    const auto format =
-        packed_tokens ? format_for_8_bits(weight_type, loop, g) : format_for_16_bits(weight_type, g);
-    if (!format) return {};
+    const std::optional<Format> format = choose_format(kind, g, loop);
+    if (!format || (format == Format::kQqq && !channel_scales)) return {};
     g.format = *format;
+    if (info(g.format).scales == Scales::kChannel) {
+      if (channel_scales) return {};  // the epilogue has room for one table
+      std::swap(g.scales, g.out.channel_scales);
+    }
     if (packed_tokens) {
       require(info(g.format).scales_sums || columns() < kExactInputs, "the weight",
               "has too many inputs for exact int32 sums");
@@ -124,11 +99,11 @@ struct Operands {
     return dense_data<T>(name, t, device(), std::array{int64_t{sizes}...}, must_align);
   }
 
-  void describe_weight(Gemm& g) {
-    g.group_shift = group_shift_of(weight_type, columns(), scales.size(0));
+  void describe_weight(Gemm& g, const WeightType& kind) {
+    g.group_shift = group_shift_of(kind, columns(), scales.size(0));
     g.groups = ((columns() - 1) >> g.group_shift) + 1;
     require(codes.scalar_type() == ScalarType::Int, "codes", "must be int32");
-    const int chunk_inputs = weight_type.ends_with("8") ? 32 : 64;
+    const int chunk_inputs = 256 / kind.bits;
     g.codes = data<char>("codes", codes, true, g.tiles(), g.k / chunk_inputs, kChunkBytes / 4);
 
     auto table = [&](const char* name, Tensor& t, bool bytes) {
@@ -136,8 +111,9 @@ struct Operands {
       require(bytes ? type == Element::kByte : size_of(type) > 1, name, "has the wrong dtype");
       return Table{data<char>(name, t, true, g.groups, g.padded_n()), type};
     };
-    g.scales = table("scales", scales, weight_type.ends_with("fp4"));
+    g.scales = table("scales", scales, kind.group_inputs > 0);
     require(!zeros || !offsets, "zeros and offsets", "exclude each other");
+    require(kind.has_zeros || !(zeros || offsets), "zeros and offsets", "need integer weights");
     if (zeros) g.zeros = table("zeros", *zeros, true);
     if (offsets) g.zeros = table("offsets", *offsets, false);
   }

@@ -1,63 +1,95 @@
-// The weight types as compiled. Each has a decoder (decode.cuh, decode_a8.cuh) and, for each main loop, a
-// translation unit of its own.
+// The weight types and their formats, from the table in qops/weight_types.def.
 #pragma once
+
+#include <string_view>
 
 namespace qops {
 
+struct WeightType {
+  std::string_view name;
+  int bits;
+  int group_inputs;  // 0 unless the type fixes them, and then its scales are bytes
+  bool has_zeros;    // or offsets
+};
+
+namespace types {
+#define WEIGHT_TYPE(name, bits, codes, group, scales) \
+  constexpr WeightType k_##name{#name, bits, group, std::string_view(#codes).starts_with("Int")};
+#include "../../qops/weight_types.def"
+}  // namespace types
+
+inline constexpr WeightType kWeightTypes[] = {
+#define WEIGHT_TYPE(name, ...) types::k_##name,
+#include "../../qops/weight_types.def"
+};
+
 enum class Format {
-  // For fp16 and bf16 activations. The wide ones take tables of any float type; the others need scales of
-  // the activations' type, or FP4's bytes.
-  kInt4,
-  kInt4Fine,
-  kInt4Mixed,  // but this one has fp16 scales and bf16 activations
-  kInt4Offset,
-  kInt4Wide,
-  kInt8,
-  kInt8Wide,
-  kFp8,
-  kFp8Wide,
-  kNvfp4,
-  kMxfp4,
-  // 4-bit weights for int8 activations, and the last for fp8 ones.
-  kQqq,
-  kChannelA8,
-  kGroupA8,
-  kGroupFp8,
-  kCount
+#define FORMAT(name, ...) k##name,
+#include "../../qops/weight_types.def"
+};
+
+// The activations that a format takes. k16Bits is both fp16 and bf16.
+enum class Tokens { k16Bits, kBFloat16, kInt8, kE4m3 };
+
+// The scales that it takes.
+enum class Scales {
+  kLikeX,    // of the activations' type
+  kHalf,     // fp16
+  kBytes,    // the weight type's own
+  kAny,      // of any float type
+  kChannel,  // any, but one to a channel. The epilogue applies them, which keeps integer sums exact
+  kOnSums,   // any. They go on each group's sums, not on its weights, and only the Hopper loop can do that
+};
+
+// And the zero points.
+enum class Zeros {
+  kNone,
+  kPoints,   // integers, or none
+  kOffsets,  // of the activations' type, or float32
+  kAny,
 };
 
 struct FormatInfo {
   int bits;
+  Tokens tokens;
   int group_inputs;  // the smallest group; the decoder fetches a scale this often
-  int scale_bytes;   // the widest scale and zero point, which shared memory leaves room for
-  int zero_bytes;
+  Scales scales;
+  Zeros zeros;
   int decode_instructions;  // for 8 weights, as the cost model counts them
-  int x_bytes = 2;
-  bool scales_sums = false;  // the group scale goes on each group's sums, not on its weights
+
+  // These follow from the rest.
+  int x_bytes;
+  bool scales_sums;
+  int scale_bytes, zero_bytes;  // of the widest, which shared memory leaves room for
 
   constexpr int chunk_inputs() const { return 256 / bits; }
   constexpr int fragment_inputs() const { return 32 / x_bytes; }  // of one MMA
-  constexpr bool is_wide() const { return scale_bytes == 4 && !scales_sums; }
+  constexpr bool is_wide() const { return scales == Scales::kAny; }
 };
 
-constexpr FormatInfo info(Format format) {
-  switch (format) {
-    case Format::kInt4: return {4, 128, 2, 1, 14};
-    case Format::kInt4Fine: return {4, 32, 2, 1, 17};
-    case Format::kInt4Mixed: return {4, 128, 2, 1, 19};
-    case Format::kInt4Offset: return {4, 32, 2, 4, 19};
-    case Format::kInt4Wide: return {4, 32, 4, 4, 36};
-    case Format::kInt8: return {8, 32, 2, 1, 24};
-    case Format::kInt8Wide: return {8, 32, 4, 4, 44};
-    case Format::kFp8: return {8, 32, 2, 0, 22};
-    case Format::kFp8Wide: return {8, 32, 4, 0, 40};
-    case Format::kNvfp4: return {4, 16, 1, 0, 21};
-    case Format::kMxfp4: return {4, 32, 1, 0, 20};
-    case Format::kQqq: return {4, 32, 2, 0, 22, 1};
-    case Format::kChannelA8: return {4, 128, 0, 0, 4, 1};
-    case Format::kGroupA8: return {4, 128, 4, 0, 4, 1, true};
-    default: return {4, 128, 4, 0, 8, 1, true};
-  }
+constexpr FormatInfo completed(FormatInfo f) {
+  f.x_bytes = f.tokens == Tokens::kInt8 || f.tokens == Tokens::kE4m3 ? 1 : 2;
+  f.scales_sums = f.scales == Scales::kOnSums;
+  f.scale_bytes = f.is_wide() || f.scales_sums   ? 4
+                  : f.scales == Scales::kChannel ? 0
+                  : f.scales == Scales::kBytes   ? 1
+                                                 : 2;
+  f.zero_bytes = f.zeros == Zeros::kNone ? 0 : f.zeros == Zeros::kPoints ? 1 : 4;
+  return f;
 }
+
+struct FormatRow {
+  std::string_view name, weight_type;
+  FormatInfo info;
+};
+
+inline constexpr FormatRow kFormats[] = {
+#define FORMAT(name, type, x, group, scales, zeros, cost, ...) \
+  {#name, #type,                                               \
+   completed({types::k_##type.bits, Tokens::k##x, group, Scales::k##scales, Zeros::k##zeros, cost})},
+#include "../../qops/weight_types.def"
+};
+
+constexpr FormatInfo info(Format format) { return kFormats[int(format)].info; }
 
 }  // namespace qops

@@ -1,30 +1,23 @@
 // One compiled kernel: its activation type, format and tile, and all that follows from them.
 #pragma once
 
-#include <tuple>
+#include <type_traits>
+#include <utility>
 
 #include "formats/decode_a8.cuh"
 #include "gemm/scheduler.cuh"
 
 namespace qops {
 
-// In the order of Format.
-template <class T>
-using Decoders = std::tuple<ScaleDecoder<T, Nibbles<T>>,           // kInt4
-                            ScaleDecoder<T, Nibbles<T>>,           // kInt4Fine
-                            MixedDecoder,                          // kInt4Mixed
-                            OffsetDecoder<T>,                      // kInt4Offset
-                            WideDecoder<T, Integers<T, 4>, true>,  // kInt4Wide
-                            ScaleDecoder<T, Integers<T, 8>>,       // kInt8
-                            WideDecoder<T, Integers<T, 8>, true>,  // kInt8Wide
-                            ScaleDecoder<T, E4m3s<T>>,             // kFp8
-                            WideDecoder<T, E4m3s<T>, false>,       // kFp8Wide
-                            Nvfp4Decoder<T>,                       // kNvfp4
-                            Mxfp4Decoder<T>,                       // kMxfp4
-                            QqqDecoder,                            // kQqq
-                            HighNibbles,                           // kChannelA8
-                            SumScaler<HighNibbles>,                // kGroupA8
-                            SumScaler<E4m3Nibbles>>;               // kGroupFp8
+template <Format, class T>
+struct DecoderOf;
+
+#define FORMAT(name, type, x, group, scales, zeros, cost, ...) \
+  template <class T>                                           \
+  struct DecoderOf<Format::k##name, T> {                       \
+    using Type = __VA_ARGS__;                                  \
+  };
+#include "../../qops/weight_types.def"
 
 template <Loop kLoop, Format kFormat_, Element kActivation_, int kIndex>
 struct Config {
@@ -40,8 +33,7 @@ struct Config {
   static constexpr int kPanelEntries = ceil_div(kTile.inputs(), kInfo.group_inputs) * kPanelChannels;
 
   using Decoder =
-      std::tuple_element_t<int(kFormat),
-                           Decoders<std::conditional_t<kActivation == Element::kHalf, half, bfloat16>>>;
+      typename DecoderOf<kFormat, std::conditional_t<kActivation == Element::kHalf, half, bfloat16>>::Type;
   using Scheduler = Dense<Config>;
 
   // x and y are a lane's two tokens in its first channel; z and w, in its second.
@@ -63,9 +55,10 @@ void with_config(Element activation, int tile, F f) {
         ...);
   };
   constexpr auto kIndices = std::make_integer_sequence<int, tiles_of(kLoop).size()>{};
+  constexpr Tokens kTokens = info(kFormat).tokens;
   if constexpr (info(kFormat).x_bytes == 1) {
-    for_type.template operator()<kFormat == Format::kGroupFp8 ? Element::kE4m3 : Element::kInt8>(kIndices);
-  } else if constexpr (kFormat == Format::kInt4Mixed) {
+    for_type.template operator()<kTokens == Tokens::kE4m3 ? Element::kE4m3 : Element::kInt8>(kIndices);
+  } else if constexpr (kTokens == Tokens::kBFloat16) {
     for_type.template operator()<Element::kBFloat16>(kIndices);
   } else if (activation == Element::kHalf) {
     for_type.template operator()<Element::kHalf>(kIndices);

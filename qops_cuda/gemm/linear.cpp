@@ -6,15 +6,27 @@
 namespace qops {
 namespace {
 
-template <int... kFormats>
-void launch_loop(Loop loop, const Gemms& all, const Plan& plan, Queue queue,
-                 std::integer_sequence<int, kFormats...>) {
-  const int format = int(all.parts[0].format);
-  if (loop == Loop::kMma) {
-    std::array{&launch_mma<Format(kFormats)>...}[format](all.parts[0], plan, queue);
-  } else if constexpr (QOPS_WITH_WGMMA) {
-    std::array{&launch_wgmma<Format(kFormats)>...}[format](all, plan, queue);
+struct Launchers {
+  void (*mma)(const Gemm&, const Plan&, Queue);
+  void (*wgmma)(const Gemms&, const Plan&, Queue);
+};
+
+// By format. Null for those that the build left out.
+template <Format... kBuilt>
+constexpr auto launchers_of() {
+  std::array<Launchers, std::size(kFormats)> all{};
+  ((all[int(kBuilt)].mma = launch_mma<kBuilt>), ...);
+  if constexpr (QOPS_WITH_WGMMA) ((all[int(kBuilt)].wgmma = launch_wgmma<kBuilt>), ...);
+  return all;
+}
+
+const Launchers& launchers_for(Format format) {
+  static constexpr auto kLaunchers = launchers_of<QOPS_BUILT_FORMATS>();
+  if (!kLaunchers[int(format)].mma) {
+    throw std::runtime_error("qops: this call needs the format " + std::string(kFormats[int(format)].name) +
+                             ", which QOPS_FORMATS left out of the CUDA library");
   }
+  return kLaunchers[int(format)];
 }
 
 Workload workload_of(Loop loop, const Gemms& all, bool follows_pass, int device) {
@@ -74,6 +86,7 @@ std::optional<Loop> choose_loop(int device) {
 }
 
 bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const Allocate& allocate) {
+  const Launchers& launchers = launchers_for(all.parts[0].format);
   const bool in_place = source && is_readable_in_place(*source);
   const auto schedule = schedule_for(workload_of(loop, all, !in_place, queue.device));
   if (!schedule) return false;
@@ -95,9 +108,11 @@ bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const A
   const Gemm whole = g;
   const bool two_passes = loop == Loop::kMma && head.split > 1;
   if (two_passes) g.out = {allocate(sizeof(float) * head.split * g.m * g.n), Element::kFloat};
-  constexpr auto kFormats = std::make_integer_sequence<int, int(Format::kCount)>{};
-  launch_loop(loop, all, head, queue, kFormats);
-  if (tail) launch_loop(loop, all, *tail, queue, kFormats);
+  auto launch = [&](const Plan& plan) {
+    loop == Loop::kMma ? launchers.mma(g, plan, queue) : launchers.wgmma(all, plan, queue);
+  };
+  launch(head);
+  if (tail) launch(*tail);
   if (two_passes) sum_partials(static_cast<const float*>(g.out.y), head.split, whole, queue);
   return true;
 }

@@ -26,7 +26,8 @@ std::optional<Loop> choose_loop(int device);
 using Allocate = std::function<void*(int64_t bytes)>;
 
 // With a `source`, the parts come without their x, which is read from there: in place, if it can be. Only the
-// Hopper loop takes several parts. Returns false, with nothing queued, if no tile fits.
+// Hopper loop takes several parts. Returns false, with nothing queued, if no tile fits, and throws if
+// the build left the format out.
 bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const Allocate& allocate);
 
 }  // namespace qops

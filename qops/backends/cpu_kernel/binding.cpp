@@ -69,15 +69,15 @@ struct WeightType {
   std::string_view name;
   Code code;
   int chunks_per_block;
-  int group_shift = 0;  // where the type fixes it, and then its scales are bytes:
-  Element byte_scales = Element::kByte;
+  unsigned group_inputs;  // 0 unless the type fixes them, and then its scales are bytes
+  Element scales;
 };
 
-constexpr WeightType kWeightTypes[] = {{"int4", Code::kInt4, 1},
-                                       {"int8", Code::kInt8, 2},
-                                       {"fp8", Code::kE4m3, 2},
-                                       {"nvfp4", Code::kE2m1, 1, 4, Element::kE4m3},
-                                       {"mxfp4", Code::kE2m1, 1, 5, Element::kE8m0}};
+constexpr WeightType kWeightTypes[] = {
+#define WEIGHT_TYPE(name, bits, codes, group, scales) \
+  {#name, Code::k##codes, bits / 4, group, Element::k##scales},
+#include "../../weight_types.def"
+};
 
 // The header's conversion to std::string leaks a copy on every call.
 const WeightType* take_weight_type(StableIValue value) {
@@ -97,7 +97,8 @@ struct Operands {
 
   // All but y.
   Linear describe() {
-    if (!type) refuse("weight_type", "must be int4, int8, fp8, nvfp4 or mxfp4");
+    if (!type) refuse("weight_type", "is unknown");
+    if (type->name == "qqq") refuse("qqq weights", "take int8 activations");
     if (extent.dim() != 3 || scales.dim() != 2)
       refuse("extent or scales", "has the wrong number of dimensions");
     Linear call{};
@@ -126,12 +127,12 @@ struct Operands {
                                 {w.tiles, w.blocks * type->chunks_per_block, kChunkWords});
     // As PackedWeight.group_size: the least power of two, from 32 up, for which the groups suffice.
     const uint64_t size = std::max<int64_t>(ceil_div(columns, std::max<int64_t>(scales.size(0), 1)), 32);
-    w.group_shift = type->group_shift ? type->group_shift : std::bit_width(size - 1);
+    w.group_shift = std::bit_width((type->group_inputs ? type->group_inputs : size) - 1);
     w.groups = columns ? ceil_div(columns, 1 << w.group_shift) : scales.size(0);
 
     const int64_t table[] = {w.groups, w.tiles * kTileChannels};
-    w.scales = type->group_shift
-                   ? Array{data_of<void>("scales", scales, ScalarType::Byte, table), type->byte_scales}
+    w.scales = type->group_inputs
+                   ? Array{data_of<void>("scales", scales, ScalarType::Byte, table), type->scales}
                    : floats_of("scales", scales, table);
     const bool integers = w.code == Code::kInt4 || w.code == Code::kInt8;
     if (zeros.has_value() + offsets.has_value() > integers)
