@@ -34,11 +34,17 @@ def decode_float(codes, BITS: tl.constexpr):
     return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (1 << (15 - EXPONENT_BIAS))
 
 
+@triton.constexpr_function
+def _scale_type(weight_type):
+    return str(WEIGHT_TYPES[weight_type].byte_scales)
+
+
 @triton.jit
 def decode_scales(stored, WEIGHT_TYPE: tl.constexpr):
-    if WEIGHT_TYPE == "nvfp4":
+    SCALES: tl.constexpr = _scale_type(WEIGHT_TYPE)
+    if SCALES == "torch.float8_e4m3fn":
         scales = decode_float(stored.to(tl.int32), 8)
-    elif WEIGHT_TYPE == "mxfp4":  # a bare exponent, of which the lowest is subnormal in float32
+    elif SCALES == "torch.float8_e8m0fnu":  # a bare exponent, of which the lowest is subnormal in float32
         scales = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
         scales = stored.to(tl.float32)
