@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub.utils import validate_repo_id
@@ -13,6 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 
 from qops import limits
+from qops.checkpoints.staging import recover
 
 # transformers loops over the first three as it makes a config or a model, even on the meta device.
 _LIMITS = (
@@ -31,6 +33,8 @@ def read_config(path_or_id: str, hub_options: dict[str, Any] | None = None, **op
             validate_repo_id(path_or_id)
         except ValueError:
             raise FileNotFoundError(f"there is no folder {path_or_id}, nor is that a hub id") from None
+    elif not Path(path_or_id, "config.json").exists():
+        recover(Path(path_or_id))  # a save may have been killed as it exchanged the files
     try:
         config, _ = PreTrainedConfig.get_config_dict(path_or_id, **hub_options)
     except (OSError, TypeError, RecursionError) as error:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import os
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
+from qops.checkpoints import contents
 from qops.checkpoints.dialects import WRITERS
 from qops.checkpoints.dialects.dialect import Writer
+from qops.checkpoints.staging import staging
 from qops.formats import qqq
 from qops.quantize.layers import is_conv1d, is_linear
 from qops.tensor import MarlinQTensor, to_plain
@@ -66,13 +70,30 @@ class SavePretrained:
             state_dict = state_dict or model.state_dict()
             format = format or _default_format(state_dict)
             state_dict = _encode(model, state_dict, WRITERS[format](), save_original_format)
-        type(model).save_pretrained(
-            model, save_directory, is_main_process, state_dict, save_original_format=False, **kwargs
-        )
+        if kwargs.get("push_to_hub"):
+            kwargs.setdefault("repo_id", Path(save_directory).name)
+        writes = model.should_save_on_this_rank(is_main_process)
+        with _folder_for(Path(save_directory), writes, kwargs.get("variant")) as folder:
+            type(model).save_pretrained(
+                model, folder, is_main_process, state_dict, save_original_format=False, **kwargs
+            )
+            settings = getattr(model.config, "quantization_config", None)
+            if settings and format != "compressed-tensors" and writes:
+                (folder / "quantize_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
-        settings = getattr(model.config, "quantization_config", None)
-        if settings and format != "compressed-tensors" and is_main_process:
-            Path(save_directory, "quantize_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+
+@contextlib.contextmanager
+def _folder_for(target: Path, writes: bool, variant: str | None) -> Iterator[Path]:
+    """transformers writes in place, and leaves an older checkpoint's files for loaders to prefer."""
+
+    def stale(new: Path) -> set[str]:
+        if not (new / "config.json").exists():  # adapters alone
+            return set()
+        contents.check_variants(target, new, variant)
+        return contents.model_files(target, variant)
+
+    with staging(target, stale) if writes else contextlib.nullcontext(target) as folder:
+        yield folder
 
 
 def _default_format(state: dict[str, Tensor]) -> str:

@@ -1,47 +1,59 @@
-"""Writes a checkpoint's folder whole or not at all."""
+"""What `qops quantize` may replace: a checkpoint, when asked to, and nothing that it reads."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+
+from qops.checkpoints import contents
+from qops.checkpoints.files import Source
+from qops.checkpoints.staging import is_empty, recover, staging
 
 
 @contextlib.contextmanager
-def replacing(out: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterator[Path]:
-    """A temporary folder beside `out`, which takes its place if the block ends well."""
-    target = out.resolve()
-    _check(out, target, overwrite, inputs)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        yield new
-        _check(out, target, overwrite, inputs)  # that was long ago
-        try:
-            if target.exists():
-                target.rename(old)
-            new.rename(target)
-        finally:
-            if old.exists() and new.exists():
-                old.rename(target)
+def replacing(out: Path, overwrite: bool, model: str, text: Path | None) -> Iterator[Path]:
+    """A folder to write in, whose files take the place of the checkpoint in `out` if the block ends well."""
+
+    def stale(_: Path | None = None) -> set[str]:
+        if not out.is_dir() or is_empty(out):
+            return set()
+        for path in (*_files_of(model), *filter(None, [text])):
+            if _leads_into(path, out):
+                raise ValueError(
+                    f"writing to {out} would replace {path}, which is in use: name another folder"
+                )
+        if not contents.holds_checkpoint(out):
+            raise ValueError(
+                f"{out} is not empty and holds no checkpoint (a model's config.json and its weights), "
+                "so not even --overwrite writes there"
+            )
+        names = contents.model_files(out) | contents.preprocessing_files(out)
+        if not overwrite:
+            raise ValueError(f"{out} already holds a checkpoint: pass --overwrite to replace it")
+        return names
+
+    recover(out)
+    stale()  # it refuses before the long work, and is asked again after it
+    with staging(out, stale, wait=False) as folder:
+        yield folder
 
 
-def _check(out: Path, target: Path, overwrite: bool, inputs: Sequence[Path]) -> None:
-    if not target.exists():
-        return
-    if not target.is_dir():
-        raise ValueError(f"{out} is a file, and a checkpoint is a folder")
-    if os.path.ismount(target):
-        raise ValueError(f"{out} is a mount point, which cannot be replaced: name a folder inside it")
-    for path in (*inputs, Path.cwd()):
-        if path.exists() and path.resolve().is_relative_to(target):
-            raise ValueError(f"writing to {out} would replace {path}, which is in use: name another folder")
-    if not any(target.iterdir()):
-        return
-    if not (target / "config.json").is_file():
-        raise ValueError(f"{out} is not empty and holds no checkpoint, so not even --overwrite replaces it")
-    if not overwrite:
-        raise ValueError(f"{out} already holds a checkpoint: pass --overwrite to replace the whole folder")
+def _files_of(model: str) -> list[Path]:
+    folder = Path(Source(model, {}).file("config.json") or model).parent  # for a hub id, in the cache
+    names = contents.weight_files(folder) | contents.preprocessing_files(folder)
+    files = [path for path in folder.iterdir() if not path.is_dir()]
+    return [folder / "config.json", *files, *(folder / name for name in sorted(names))]
+
+
+def _leads_into(path: Path, folder: Path) -> bool:
+    """Whether the file or a link on the way to it is in `folder`, under any name that a mount gives that."""
+    while path.exists():
+        place = path.parent.resolve()
+        if any(map(folder.samefile, (place, *place.parents))):
+            return True
+        if not path.is_symlink():
+            break
+        path = place / os.readlink(path)
+    return False

@@ -13,7 +13,6 @@ from torch import Tensor
 
 import qops
 from qops.cli import options, text
-from qops.cli.folders import replacing
 from qops.quantize.layers import Configs
 
 
@@ -51,6 +50,7 @@ def quantize(
     """Quantize a model and save it, or convert a quantized checkpoint to another format."""
     from qops.checkpoints.claims import read_config  # transformers is an extra
     from qops.checkpoints.loading import is_quantized
+    from qops.cli.folders import replacing
 
     placing: dict[str, Any] = {
         "dtype": dtype.value if dtype else "auto",
@@ -69,7 +69,7 @@ def quantize(
         batches = text.read_windows(calibration, field, tokenizer, window, tokens)
 
     try:
-        with replacing(out, overwrite, [Path(model), *filter(None, [calibration])]) as folder:
+        with replacing(out, overwrite, model, calibration) as folder:
             if configs is not None and batches:
                 network = options.load_as_it_is(model, **placing)
                 _calibrate(network, configs, batches)

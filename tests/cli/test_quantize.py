@@ -1,6 +1,7 @@
 import errno
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -94,6 +95,46 @@ def test_it_overwrites_only_a_checkpoint_and_only_if_asked(quantize, refused, fo
     assert not (out / "quantize_config.json").exists()
 
 
+@pytest.mark.parametrize("config", ['{"port": 8080}', '{"model_type": "llama"}', "[]", "{"])
+def test_a_config_alone_is_no_checkpoint(refused, folder, tmp_path, config):
+    (tmp_path / "config.json").write_text(config)
+    assert "holds no checkpoint" in refused("quantize", folder, tmp_path, "--overwrite")
+    assert contents(tmp_path) == {tmp_path / "config.json": config.encode()}
+
+
+def test_overwriting_takes_the_checkpoint_and_leaves_the_rest(quantize, folder, tmp_path):
+    shutil.copytree(folder, out := tmp_path / "out")
+    mine = "README.md", "train.py", "optimizer.bin", ".git/HEAD", "checkpoint-5/model.safetensors"
+    stale = "pytorch_model.bin", "added_tokens.json", "additional_chat_templates/tools.jinja"
+    for name in (*mine, *stale):
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_text(name)
+    quantize(folder, out, "--overwrite")
+    assert [(out / name).read_text() for name in mine] == list(mine)
+    assert not any((out / name).exists() for name in stale)
+
+
+@pytest.mark.parametrize("way", ["link", "link to a link", "linked folder", "index"])
+def test_nothing_that_the_source_needs_is_replaced(refused, folder, tmp_path, way):
+    source, out = (shutil.copytree(folder, tmp_path / name) for name in ("source", "out"))
+    weights = "model.safetensors"
+    (source / weights).unlink()
+    if way == "link to a link":
+        (out / weights).unlink()
+        (out / weights).symlink_to(folder / weights)
+    if way == "linked folder":
+        (source := tmp_path / "alias").symlink_to(out)
+    elif way == "index":
+        out = out.rename(source / "out")
+        index = {"metadata": {}, "weight_map": {"lm_head.weight": f"out/{weights}"}}
+        (source / f"{weights}.index.json").write_text(json.dumps(index))
+    else:
+        (source / weights).symlink_to(f"../out/{weights}")
+    before = contents(tmp_path)
+    assert "is in use" in refused("quantize", source, out, "--overwrite")
+    assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("step", ["writing", "renaming"])
 @pytest.mark.parametrize(
     ("error", "status", "message"),
@@ -105,8 +146,7 @@ def test_it_overwrites_only_a_checkpoint_and_only_if_asked(quantize, refused, fo
 def test_a_failure_leaves_the_old_checkpoint(
     run, folder, tmp_path, monkeypatch, step, error, status, message
 ):
-    (out := tmp_path / "out").mkdir()
-    (out / "config.json").write_text("{}")
+    shutil.copytree(folder, out := tmp_path / "out")
     before, rename = contents(tmp_path), Path.rename
 
     def write(_, directory, **options):
@@ -114,7 +154,7 @@ def test_a_failure_leaves_the_old_checkpoint(
         raise error
 
     def rename_the_old_only(path, target):
-        if path.name == "new":
+        if path.parent.name == "new" and Path(target).parent == out and path.name == "config.json":
             raise error
         return rename(path, target)
 
