@@ -7,7 +7,7 @@ from qops import fuse as fuse
 from qops import integrations as integrations
 from qops import lora as lora
 from qops import ops as ops
-from qops.api import quantize_
+from qops.api import generate, quantize_
 from qops.backends.dispatch import backend, batch_invariant
 from qops.checkpoints import from_pretrained
 from qops.quantize.configs import (
@@ -27,6 +27,7 @@ __all__ = [
     "backend",
     "batch_invariant",
     "from_pretrained",
+    "generate",
     "marlin_fp8",
     "marlin_int4",
     "marlin_int8",

@@ -1,11 +1,11 @@
-"""`quantize_`: the core's work on a model, and then what other libraries need to save and train it."""
+"""The public calls that take a whole model."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from qops.checkpoints.marks import make_savable, mark_smoothed
 from qops.integrations.ddp import exempt_quantized_weights
@@ -37,3 +37,16 @@ def quantize_(
     make_savable(model)
     exempt_quantized_weights(model)
     return report
+
+
+def generate(model: Any, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
+    """`model.generate(input_ids, **kwargs)` of transformers, with the same result, at the GPU's pace.
+
+    The first call on a GPU compiles one block of the model, which `disable_compile=True` skips. A call that
+    this cannot speed up, such as a beam search, goes to `model.generate` with a warning that says why.
+    """
+    if not hasattr(model, "generation_config"):
+        raise TypeError(f"expected a model of transformers that can generate, got {type(model).__name__}")
+    from qops.generation import loop  # transformers is an extra
+
+    return loop.generate(model, input_ids, kwargs)

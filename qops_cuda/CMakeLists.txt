@@ -39,6 +39,8 @@ add_kernels(small_kernels OPTIONS ${gencodes}
   SOURCES gemm/epilogue/partials.cu passes/gather.cu passes/quantize_tokens.cu passes/rms_norm.cu runtime/probe.cu)
 add_kernels(lora_kernels SOURCES lora/fused.cu OPTIONS ${gencodes})
 target_sources(qops_cuda PRIVATE lora/binding.cpp lora/plan.cpp)
+add_kernels(attention_kernels SOURCES attention/decode.cu OPTIONS ${gencodes})
+target_sources(qops_cuda PRIVATE attention/binding.cpp attention/plan.cpp)
 foreach(format IN LISTS formats)
   add_kernels(mma_${format} SOURCES gemm/mma_gemm.cu OPTIONS -DQOPS_FORMAT=k${format} ${gencodes})
   if(hopper IN_LIST gencodes)

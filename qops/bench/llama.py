@@ -1,4 +1,4 @@
-"""transformers' Llama with random weights. It starts as one block, which is converted and then copied."""
+"""transformers' Llama or its kin, with random weights. One block is converted, and then copied."""
 
 from __future__ import annotations
 
@@ -6,24 +6,33 @@ import copy
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from qops.bench.shapes import Architecture
 
+PROMPT, ANSWER = 384, 64  # the tokens of a timed `generate`
 CONTEXT = 512  # the length of a decode step's static cache
 
 
 def one_block(sizes: Architecture, device: torch.device, dtype: torch.dtype) -> Any:
-    settings: dict[str, Any] = sizes._replace(num_hidden_layers=1)._asdict()
+    config = AutoConfig.for_model(**sizes._replace(num_hidden_layers=1)._asdict())
     with device:
-        return AutoModelForCausalLM.from_config(LlamaConfig(**settings), dtype=dtype).eval()
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def repeat_block(model: Any, blocks: int, share_weights: bool = False) -> None:
-    """Each copy has memory of its own, as in a real model, unless it is to `share_weights`."""
-    layers = model.model.layers
+def repeat_block(model: Any, blocks: int, share_memory: bool = False) -> None:
+    """Each copy has memory of its own, as in a real model, unless it is to `share_memory`."""
+    layers, config = model.model.layers, model.config
     for index in range(1, blocks):
-        kept = [model.config, *(layers[0].parameters() if share_weights else ())]
-        layers.append(copy.deepcopy(layers[0], {id(each): each for each in kept}))
+        shared = {id(w): nn.Parameter(w.detach(), False) for w in layers[0].parameters() if share_memory}
+        layers.append(copy.deepcopy(layers[0], {id(config): config, **shared}))
         layers[index].self_attn.layer_idx = index
-    model.config.num_hidden_layers = blocks
+    config.num_hidden_layers = blocks
+    if getattr(config, "layer_types", None):
+        config.layer_types *= blocks
+
+
+def unshare_memory(model: Any) -> None:
+    for w in model.model.layers[1:].parameters():
+        w.data = w.detach().clone()

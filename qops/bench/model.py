@@ -1,58 +1,60 @@
-"""Times decode steps and prefills of a whole model, and checks their logits."""
+"""Times a whole model in each of the calls that users make, and checks its logits."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import gc
 import os
+import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from transformers import StaticCache
 
 import qops
-from qops.bench import llama, peers, timing
+from qops.bench import answers, calls, llama, peers
+from qops.bench.calls import CALLS, Case
 from qops.bench.contenders import Kernel, Layer
+from qops.bench.results import write_csv
 from qops.bench.shapes import Architecture
-from qops.bench.turns import TURN, Job
-from qops.generation.decoding import cache_keyword
+from qops.bench.table import markdown
+from qops.bench.workers import Crash, Job
 
 DTYPE = torch.bfloat16
 CONTENDERS = ("bf16", "tinygemm", "qops", "qops-head8", "qops-unfused")
-WHOLE, BLOCKS, EAGER = "compiled", "compiled by block", "eager"
+_RIVALS = ("bf16", "tinygemm")
 _GROUP_SIZE = 128
-_SLACK_BYTES = 3 << 29  # a process's CUDA context, its activations and the reference's block
+_SAMPLES = 3
 
 
-class Case(NamedTuple):
-    batch: int
-    tokens: int  # of each sequence: one for a decode step
+class Run(NamedTuple):
+    mode: str
+    case: Case
+    whole: bool  # whether the whole model is compiled
 
     def __str__(self) -> str:
-        return f"decode-{self.batch}" if self.tokens == 1 else f"prefill-{self.tokens}"
-
-    @property
-    def context(self) -> int:
-        return llama.CONTEXT if self.tokens == 1 else self.tokens
+        if self.case.tokens == 1:
+            return f"{self.case}, {CALLS[self.mode].label}"
+        return f"{self.case}, {self.mode}{' by block' * (self.mode == 'compiled' and not self.whole)}"
 
 
 class Row(NamedTuple):
+    model: str
     contender: str
     mode: str
     case: Case
     ms: float
-    error: float  # the worst sequence's logits against the reference's, as a share of their norm
+    error: float  # see `answers.error_of`
+    first_call_s: float
 
 
-class QuantizeCost(NamedTuple):
-    seconds: float
-    extra_bytes: int | None  # the peak above the float model, which only a GPU tracks
+class Note(NamedTuple):
+    text: str
 
 
 class Profile(NamedTuple):
@@ -71,8 +73,25 @@ class KernelLinear(nn.Module):
         return self.call(x.flatten(0, -2), self.packed, self.scales).unflatten(0, x.shape[:-1])
 
 
+def runs_of(modes: Sequence[str], cases: Sequence[Case], whole: Sequence[Case]) -> list[Run]:
+    """Only the `whole` cases get the calls that compile all blocks. The others compile one."""
+    runs = []
+    for case in cases:
+        for mode in modes:
+            if case.tokens > 1:
+                runs += [Run(mode, case, mode == "compiled" and case in whole)] * (
+                    mode in ("compiled", "eager")
+                )
+            elif case in whole or not CALLS[mode].compiles_all:
+                runs.append(Run(mode, case, CALLS[mode].compiles_all))
+            elif mode == "compiled":
+                runs.append(Run("generate", case, False))
+    return list(dict.fromkeys(runs))
+
+
 @dataclass(frozen=True)
 class Bench:
+    name: str
     sizes: Architecture
     device: torch.device
 
@@ -81,34 +100,24 @@ class Bench:
         """The largest error of a `Row` that rounding explains. Each block adds its own, at random."""
         return 6 * torch.finfo(DTYPE).eps * self.sizes.num_hidden_layers**0.5
 
-    def jobs(self, contenders: Sequence[str], runs: Sequence[tuple[str, Case]]) -> list[Job]:
-        """Compiling a whole model is slow, so each such run is a job, and comes first."""
-        groups = [[run] for run in runs if run[0] == WHOLE] + [[run for run in runs if run[0] != WHOLE]]
+    def jobs(self, contenders: Sequence[str], runs: Sequence[Run]) -> list[Job]:
+        """Runs share a job where they share a compilation."""
+        groups: dict[Any, list[Run]] = {}
+        for run in runs:
+            mode = "compiled" if run.mode == "plain" else run.mode
+            groups.setdefault((mode, run.case) if run.whole else None, []).append(run)
         return [
-            Job(
-                name,
-                functools.partial(self._measure, name, group),
-                self._bytes(name, group),
-                _queued_seconds(name, group),
-            )
-            for group in filter(None, groups)
+            Job(name, functools.partial(self._prepare, name, group))
+            for group in groups.values()
             for name in contenders
         ]
 
-    def profile_job(self, case: Case) -> Job:
+    def profile_job(self, run: Run) -> Job:
         """It must come last: the profiler makes every later launch in its process slower."""
-        runs = [(WHOLE, case)]
-        return Job("profile", functools.partial(self._measure, "qops", runs, True), self._bytes("qops", runs))
+        return Job("profile", functools.partial(self._prepare, "qops", [run], profile=True))
 
     def quantize_job(self) -> Job:
-        return Job("quantize_", self._quantize, self._bytes("bf16", []))
-
-    def _bytes(self, contender: str, runs: Sequence[tuple[str, Case]]) -> int:
-        sizes, places = self.sizes, max((case.batch * case.context for _, case in runs), default=0)
-        weights = sum(k * n for k, n in sizes.layers) * (2 if contender == "bf16" else 0.54)
-        cache = 4 * places * sizes.num_key_value_heads * sizes.head_dim
-        vocabulary = sizes.vocab_size * sizes.hidden_size * (6 if contender == "qops-head8" else 4)
-        return int(sizes.num_hidden_layers * (weights + cache)) + vocabulary + _SLACK_BYTES
+        return Job("quantize_", self._prepare_to_quantize)
 
     def _float_block(self) -> Any:
         if self.device.type == "cuda":
@@ -116,66 +125,81 @@ class Bench:
         torch.manual_seed(0)
         return llama.one_block(self.sizes, self.device, DTYPE)
 
-    def _quantize(self) -> Iterator[QuantizeCost | None]:
+    def _prepare_to_quantize(self) -> Callable[[], list[Note]]:
         model = self._float_block()
         qops.quantize_(copy.deepcopy(model.model.layers[0]), qops.marlin_int4())  # loads PyTorch's kernels
+        return functools.partial(self._quantize, model)
+
+    def _quantize(self, model: Any) -> list[Note]:
         llama.repeat_block(model, self.sizes.num_hidden_layers)
-        yield TURN
         if on_gpu := self.device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
         before, start = torch.cuda.memory_allocated() if on_gpu else 0, time.perf_counter()
         qops.quantize_(model, qops.marlin_int4())
+        peak = ""
         if on_gpu:
             torch.cuda.synchronize()
-        extra = torch.cuda.max_memory_allocated() - before if on_gpu else None
-        yield QuantizeCost(time.perf_counter() - start, extra)
+            extra = torch.cuda.max_memory_allocated() - before
+            peak = f", and at most {extra / 1e6:,.0f} MB beyond the float model"
+        return [
+            Note(f"{self.name}: quantize_ with marlin_int4() took {time.perf_counter() - start:.2f} s{peak}.")
+        ]
 
-    @torch.no_grad()
-    def _measure(
-        self, contender: str, runs: Sequence[tuple[str, Case]], profile: bool = False
-    ) -> Iterator[Row | Profile | None]:
+    def _prepare(self, contender: str, runs: Sequence[Run], profile: bool = False) -> Callable[[], list[Any]]:
+        """Until their turn comes, the blocks share their memory, so that many jobs fit on one GPU."""
+        torch.compiler.reset()
         reference = self._float_block()
         model = _convert(reference, contender)
-        llama.repeat_block(reference, self.sizes.num_hidden_layers, share_weights=True)
-        llama.repeat_block(model, self.sizes.num_hidden_layers)
-        for mode, case in runs:
-            torch.compiler.reset()
-            gc.collect()
-            torch.cuda.empty_cache()  # for the other jobs
-            with mock.patch.dict(os.environ, {"QOPS_FUSION": "0"} if contender == "qops-unfused" else {}):
-                yield from self._run(contender, mode, case, model, reference, profile)
+        for each in reference, model:
+            llama.repeat_block(each, self.sizes.num_hidden_layers, share_memory=True)
+        fusion = mock.patch.dict(os.environ, {"QOPS_FUSION": "0"} if contender == "qops-unfused" else {})
+        timers = []
+        for run in runs:
+            twin, start = _twin(model) if run.case.tokens > 1 else model, time.perf_counter()
+            with fusion, torch.no_grad():
+                timer = _timer(twin, run)
+                if run.mode != "eager":
+                    timer()
+            timers.append((run, timer, time.perf_counter() - start))
+        torch.cuda.empty_cache()
 
-    def _run(
-        self, contender: str, mode: str, case: Case, model: Any, reference: Any, profile: bool
-    ) -> Iterator[Row | Profile | None]:
-        feed = _feeder(model, case)
-        expected = feed(reference).float()
-        step = functools.partial(feed, _in_mode(model, mode))
-        step()  # compiles
+        def measure() -> list[Any]:
+            llama.unshare_memory(model)
+            results: list[Any] = []
+            for run, timer, first_call in timers:
+                with fusion, torch.no_grad():
+                    timer()
+                    if profile:
+                        results.append(
+                            Profile(f"{self.name}, {contender}, {run}\n{_profile(timer, self.device)}\n")
+                        )
+                        continue
+                    samples = [timer() for _ in range(_SAMPLES)]
+                    error = answers.error_of(samples[-1].logits, samples[-1].expect(reference).float())
+                ms = statistics.median(sample.ms for sample in samples)
+                results.append(Row(self.name, contender, run.mode, run.case, ms, error, first_call))
+            return results
 
-        yield TURN
-        if profile:
-            yield Profile(f"{contender}, {mode}, {case}\n{_profile(step, self.device)}\n")
-            return
-        if mode != EAGER and case.tokens == 1:
-            us, logits = timing.measure([step], self.device)
-        else:
-            us, logits = timing.wall_clock(step, self.device)
-        error = ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
-        yield Row(contender, mode, case, us / 1e3, error)
+        return measure
 
 
-def _queued_seconds(contender: str, runs: Sequence[tuple[str, Case]]) -> float:
-    """A generous bound on one step. tinygemm takes half a millisecond for each token of an 8B model."""
-    return 0.1 + max(case.batch * case.tokens for _, case in runs) * (
-        1e-3 if contender == "tinygemm" else 1e-4
+def _timer(model: Any, run: Run) -> calls.Timer:
+    if run.case.tokens == 1:
+        return CALLS[run.mode].decoding(model, run.case)
+    return calls.prefilling(
+        model, run.case, None if run.mode == "eager" else "model" if run.whole else "blocks"
     )
+
+
+def _twin(model: Any) -> Any:
+    """Other modules, with the same parameters."""
+    return copy.deepcopy(model, {id(w): w for w in model.parameters()})
 
 
 def _convert(reference: Any, contender: str) -> Any:
     """The contender's model. The block of `reference` is left with its weights, dequantized."""
-    model = copy.deepcopy(reference, {id(w): w for w in reference.parameters()})
+    model = _twin(reference)
     linears = {name: m for name, m in reference.model.named_modules() if isinstance(m, nn.Linear)}
     if contender == "tinygemm":
         for name, linear in linears.items():
@@ -190,48 +214,65 @@ def _convert(reference: Any, contender: str) -> Any:
     return model
 
 
-def _feeder(model: Any, case: Case) -> Callable[[Any], Tensor]:
-    """A function that runs a model on the case's tokens, which fill the last places of a static cache."""
-    config, keyword = model.config, cache_keyword(model)
-    ids = torch.randint(config.vocab_size, (case.batch, case.tokens), device=model.device)
-    cache: Any = StaticCache(config, max_cache_len=case.context)
-    cache.early_initialization(case.batch, config.num_key_value_heads, config.head_dim, DTYPE, model.device)
-    for layer in cache.layers:
-        layer.keys.normal_()
-        layer.values.normal_()
-        layer.cumulative_length.fill_(case.context - case.tokens)
-    lengths = [layer.cumulative_length for layer in cache.layers]
-
-    def feed(network: Any) -> Tensor:
-        logits = network(input_ids=ids, use_cache=True, logits_to_keep=1, **{keyword: cache}).logits
-        # The cache counts on the device, so a graph's replays would overrun it. This is one small kernel.
-        torch._foreach_sub_(lengths, case.tokens)
-        return logits
-
-    return feed
-
-
-def _in_mode(model: Any, mode: str) -> Any:
-    if mode != BLOCKS:
-        return model if mode == EAGER else torch.compile(model)
-    # One compilation serves all blocks if none knows its place, so each is handed its own part of the cache.
-    keyword = cache_keyword(model)
-    twin = copy.deepcopy(model, {id(w): w for w in model.parameters()})
-    compiled = torch.compile(lambda block, *args, **kwargs: type(block).forward(block, *args, **kwargs))
-
-    def forward(block: nn.Module, index: int, *args: Any, **kwargs: Any) -> Tensor:
-        return compiled(block, *args, **kwargs | {keyword: kwargs[keyword].layers[index]})
-
-    for index, block in enumerate(twin.model.layers):
-        block.self_attn.layer_idx = 0
-        block.forward = functools.partial(forward, block, index)
-    return twin
-
-
-def _profile(step: timing.Call, device: torch.device) -> str:
-    """One step's time by kernel, outside any CUDA graph."""
+def _profile(timer: calls.Timer, device: torch.device) -> str:
     kinds, on_gpu = torch.profiler.ProfilerActivity, device.type == "cuda"
     with torch.profiler.profile(activities=[kinds.CUDA if on_gpu else kinds.CPU]) as profiler:
-        step().cpu()
+        timer()
     order = "self_device_time_total" if on_gpu else "self_cpu_time_total"
     return profiler.key_averages().table(sort_by=order, row_limit=40, max_name_column_width=120)
+
+
+@dataclass
+class Report:
+    benches: Sequence[Bench]
+    contenders: Sequence[str]
+    runs: Sequence[Run]
+    device: str
+    notes: list[str]
+    rows: list[Row] = field(default_factory=list)
+    profiles: str = ""
+    failed: set[str] = field(default_factory=set)
+
+    def add(self, result: Row | Note | Profile | Crash) -> str:
+        """Returns a line about it."""
+        if isinstance(result, Profile):
+            self.profiles += result.text
+            return "Profiled."
+        if isinstance(result, Note):
+            self.notes.append(result.text)
+        elif isinstance(result, Crash):
+            self.failed.add(result.job)
+            self.notes.append(f"FAILED: {result.job}: {result.cause}")
+        else:
+            label = f"{result.model}, {result.contender}, {result.mode}, {result.case}"
+            if result.error <= next(bench.tolerance for bench in self.benches if bench.name == result.model):
+                self.rows.append(result)
+                first = f"first call {result.first_call_s:.1f} s"
+                return f"{label}: {result.ms:.3f} ms, error {result.error:.2g}, {first}"
+            self.failed.add(result.contender)
+            self.notes.append(f"WRONG: {label}, error {result.error:.2g}")
+        return self.notes[-1]
+
+    def write(self, folder: Path) -> None:
+        (folder / "model.md").write_text(str(self), encoding="utf-8")
+        write_csv(self.rows, folder / "model.csv", Row._fields)
+        if self.profiles:
+            (folder / "profile.txt").write_text(self.profiles, encoding="utf-8")
+
+    def __str__(self) -> str:
+        return "".join(map(self._table, self.benches)) + "".join(f"- {note}\n" for note in self.notes)
+
+    def _table(self, bench: Bench) -> str:
+        """A line for each run: every contender's milliseconds, then the speed-ups of qops."""
+        names, lines = self.contenders, []
+        rivals = [name for name in _RIVALS if name in names and "qops" in names]
+        for run in self.runs:
+            place = bench.name, run.mode, run.case
+            ms = {row.contender: row.ms for row in self.rows if (row.model, row.mode, row.case) == place}
+            times = [f"{ms[name]:.3f}" if name in ms else "-" for name in names]
+            gains = [
+                f"{ms[name] / ms['qops']:.2f}x" if ms.keys() >= {name, "qops"} else "-" for name in rivals
+            ]
+            lines.append([str(run), *times, *gains])
+        title = f"{bench.name}, {bench.sizes.num_hidden_layers} blocks, bfloat16, {self.device}"
+        return f"{title}\n\n{markdown(['ms', *names, *(f'qops vs {name}' for name in rivals)], lines)}\n\n"

@@ -6,7 +6,7 @@ import csv
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # A contender's part in a comparison is told by how its name starts. Any other name is a peer's.
 OURS = "qops"
@@ -26,10 +26,10 @@ class Row(NamedTuple):
     error: float | None = None  # see `suite.worst_error`
 
 
-def write_csv(rows: Iterable[Row], path: Path) -> None:
+def write_csv(rows: Iterable[Iterable[Any]], path: Path, header: Sequence[str] = Row._fields) -> None:
     with path.open("w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(Row._fields)
+        writer.writerow(header)
         writer.writerows([f"{v:.6g}" if isinstance(v, float) else v for v in row] for row in rows)
 
 

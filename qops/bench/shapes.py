@@ -15,7 +15,7 @@ class Shape(NamedTuple):
 
 
 class Architecture(NamedTuple):
-    """A decoder's sizes, under the names of transformers' `LlamaConfig`."""
+    """A decoder's sizes, under the names of transformers' configs."""
 
     hidden_size: int
     intermediate_size: int
@@ -24,6 +24,7 @@ class Architecture(NamedTuple):
     head_dim: int
     num_hidden_layers: int
     vocab_size: int
+    model_type: str = "llama"  # whose code runs them
 
     @property
     def layers(self) -> list[Shape]:
@@ -41,7 +42,8 @@ MODELS = {
     "llama-3-8b": Architecture(4096, 14336, 32, 8, 128, 32, 128256),
     "llama-3-70b": Architecture(8192, 28672, 64, 8, 128, 80, 128256),
     "qwen2.5-7b": Architecture(3584, 18944, 28, 4, 128, 28, 152064),
-    "qwen3-32b": Architecture(5120, 25600, 64, 8, 128, 64, 151936),
+    "qwen3-8b": Architecture(4096, 12288, 32, 8, 128, 36, 151936, "qwen3"),
+    "qwen3-32b": Architecture(5120, 25600, 64, 8, 128, 64, 151936, "qwen3"),
     "gemma-2-9b": Architecture(3584, 14336, 16, 8, 256, 42, 256000),
     "phi-3-mini": Architecture(3072, 8192, 32, 32, 96, 32, 32064),
     "smollm2-135m": Architecture(576, 1536, 9, 3, 64, 30, 49152),

@@ -8,11 +8,8 @@ from collections.abc import Sequence
 
 import typer
 
-from qops.cli.bench import bench
+from qops.cli import bench
 from qops.cli.bench_calibration import bench_calibration
-from qops.cli.bench_cpu import bench_cpu
-from qops.cli.bench_lora import lora, lora_decode
-from qops.cli.bench_model import bench_model
 from qops.cli.eval import evaluate
 from qops.cli.generate import generate
 from qops.cli.info import info
@@ -30,12 +27,11 @@ app = typer.Typer(
 for command in (info, generate, quantize):
     app.command()(command)
 app.command("eval")(evaluate)
-benchmarks = typer.Typer(callback=bench, invoke_without_command=True)
-benchmarks.command("model")(bench_model)
+benchmarks = typer.Typer(callback=bench.bench, invoke_without_command=True)
+benchmarks.command("model")(bench.whole_model)
 benchmarks.command("calibration")(bench_calibration)
-benchmarks.command("cpu")(bench_cpu)
-benchmarks.command()(lora)
-benchmarks.command()(lora_decode)
+for command in (bench.cpu, bench.lora, bench.lora_decode):
+    benchmarks.command()(command)
 app.add_typer(benchmarks, name="bench")
 
 

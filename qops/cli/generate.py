@@ -29,7 +29,7 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1)] = 128,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
-    compile: Annotated[bool, typer.Option(help="On a GPU, compile the decode step.")] = True,
+    compile: Annotated[bool, typer.Option(help="On a GPU, compile a block of the model.")] = True,
     dtype: options.ModelDtypeOption = None,
     device: options.DeviceOption = None,
 ) -> None:
@@ -67,10 +67,8 @@ def generate(
 
     compiled = compile and target.type == "cuda"
     if compiled:
-        print("Compiling, which can take a minute or two (--no-compile skips it).", file=sys.stderr)
-    answer = functools.partial(
-        stream, network, tokenizer, inputs, max_new_tokens, temperature, static=compiled
-    )
+        print("Compiling, which can take half a minute (--no-compile skips it).", file=sys.stderr)
+    answer = functools.partial(stream, network, tokenizer, inputs, max_new_tokens, temperature, compiled)
     if not adapters:
         timings = answer()
     for path in adapters:

@@ -16,7 +16,8 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_fo
 from torch._inductor.virtualized import V
 
 from qops.fuse import nodes
-from qops.fuse.layers import fuse_layers
+from qops.fuse.attention import fuse_attention
+from qops.fuse.layers import drop_autograd, fuse_layers
 from qops.fuse.norms import fuse_norms
 
 _PACKAGE = Path(__file__).parents[1]
@@ -43,7 +44,9 @@ class _Pass(CustomGraphModulePass):
         # AOTInductor's packages outlive a release, so they must not hold the private op.
         if _enabled() and V.aot_compilation is not True:
             fuse_layers(module.graph)
+            fuse_attention(module.graph)
             fuse_norms(module.graph)
+            drop_autograd(module.graph)
 
     def uuid(self) -> Any:
         earlier = self.earlier.uuid() if self.earlier else None

@@ -32,6 +32,14 @@ def fuse_layers(graph: Graph) -> None:
             layers = [layer for layer in layers if layer not in chunk]
 
 
+def drop_autograd(graph: Graph) -> None:
+    """The graph has its gradients already, and a layer's autograd kernel would run Python at each call."""
+    for op, twin in zip(LAYERS, (torch.ops._qops.linear, torch.ops._qops.linear_a8), strict=True):
+        for layer in graph.find_nodes(op="call_function", target=op):
+            if fake(layer).is_cuda:
+                layer.target = twin.default
+
+
 def _like_layers(graph: Graph) -> list[list[Node]]:
     """The layers that could share a call, each set in the graph's order."""
     sets, writes = defaultdict(list), 0

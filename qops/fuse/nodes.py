@@ -20,6 +20,7 @@ from qops.backends import dispatch
 aten, qops = torch.ops.aten, torch.ops.qops
 CAST = torch.ops.prims.convert_element_type.default
 LAYERS = qops.linear.default, qops.linear_a8.default
+ATTEND = torch.ops._qops.attend.default
 # These keep every element, in its order.
 RESHAPES = {
     aten.alias.default,
@@ -52,6 +53,11 @@ def arguments(layer: Node) -> dict[str, Any]:
     names = (argument.name for argument in layer.target._schema.arguments)  # type: ignore[union-attr]
     given = dict(zip(names, layer.args, strict=False)) | layer.kwargs
     return {name: argument for name, argument in given.items() if argument is not None}
+
+
+def calls_of(graph: Graph, op: Any) -> list[Node]:
+    """An op that writes to its arguments is the first argument of a functional wrapper."""
+    return [node for node in graph.nodes if node.args and node.args[0] is op]
 
 
 def fake(node: Node) -> Tensor:

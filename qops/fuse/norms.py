@@ -16,16 +16,16 @@ _ADDS = aten.add.Tensor, aten.add.Scalar
 _OURS = *LAYERS, qops.quantize_tokens.default, torch.ops._qops.linear_many.default
 
 
-class _Mismatch(Exception):
+class Mismatch(Exception):
     pass
 
 
-def _need(condition: Any) -> None:
+def need(condition: Any) -> None:
     if not condition:
-        raise _Mismatch
+        raise Mismatch
 
 
-class _Norm:
+class Norm:
     """Matches x * rsqrt(mean(x ** 2) + epsilon) * (weight + offset) around `rsqrt`, through any casts."""
 
     def __init__(self, rsqrt: Node) -> None:
@@ -34,11 +34,11 @@ class _Norm:
         squares, axes, *keeps_axis = self._arguments(shifted, aten.mean.dim)
         base, exponent = self._arguments(squares, aten.pow.Tensor_Scalar, aten.mul.Tensor)
         self.x = self._before_casts(base)
-        _need(self._before_casts(exponent) is self.x if squares.target is aten.mul.Tensor else exponent == 2)
-        _need(keeps_axis == [True] and axes in ([-1], [fake(self.x).ndim - 1]))
+        need(self._before_casts(exponent) is self.x if squares.target is aten.mul.Tensor else exponent == 2)
+        need(keeps_axis == [True] and axes in ([-1], [fake(self.x).ndim - 1]))
 
         scaled, other = self._product_of(rsqrt)
-        _need(self._before_casts(other) is self.x)
+        need(self._before_casts(other) is self.x)
         weighted, weight = self._product_of(self._after_casts(scaled))
         self.result, self.weight, self.offset = self._after_casts(weighted), self._before_casts(weight), 0.0
         if self.weight.target in _ADDS:
@@ -46,23 +46,23 @@ class _Norm:
             self.weight = self._before_casts(weight)
 
         like, k = fake(self.x), fake(self.x).shape[-1]
-        _need(isinstance(self.epsilon, int | float) and isinstance(self.offset, int | float))
-        _need(like.dtype in (torch.float16, torch.bfloat16) and fake(self.result).dtype == like.dtype)
-        _need(isinstance(k, int) and k % 8 == 0 and k <= MAX_INPUTS)
-        _need(self.weight.op in ("placeholder", "get_attr") and self.weight < self.x)
-        _need((str(list(fake(self.weight).shape)), fake(self.weight).dtype) == (f"[{k}]", like.dtype))
+        need(isinstance(self.epsilon, int | float) and isinstance(self.offset, int | float))
+        need(like.dtype in (torch.float16, torch.bfloat16) and fake(self.result).dtype == like.dtype)
+        need(isinstance(k, int) and k % 8 == 0 and k <= MAX_INPUTS)
+        need(self.weight.op in ("placeholder", "get_attr") and self.weight < self.x)
+        need((str(list(fake(self.weight).shape)), fake(self.weight).dtype) == (f"[{k}]", like.dtype))
         for step in self.steps:
-            _need(fake(step).dtype in (like.dtype, torch.float32))
-            _need(step is self.result or self.steps.issuperset(step.users))
+            need(fake(step).dtype in (like.dtype, torch.float32))
+            need(step is self.result or self.steps.issuperset(step.users))
 
     def _arguments(self, node: Any, *targets: Any) -> Any:
-        _need(isinstance(node, Node) and node.target in targets and not node.kwargs)
+        need(isinstance(node, Node) and node.target in targets and not node.kwargs)
         self.steps.add(node)
         return node.args
 
     def _before_casts(self, node: Any) -> Node:
         """Stops at the first value of 16 bits."""
-        _need(isinstance(node, Node))
+        need(isinstance(node, Node))
         while node.target is CAST and fake(node).dtype == torch.float32:
             node, _ = self._arguments(node, CAST)
         return node
@@ -75,21 +75,23 @@ class _Norm:
 
     def _product_of(self, factor: Node) -> tuple[Node, Any]:
         """The one user of `factor`, and what that multiplies it by."""
-        _need(len(factor.users) == 1)
+        need(len(factor.users) == 1)
         (product,) = factor.users
         left, right = self._arguments(product, aten.mul.Tensor)
         return product, right if left is factor else left
 
 
 def fuse_norms(graph: Graph) -> None:
+    is_block = bool(nodes.calls_of(graph, nodes.ATTEND))  # of a decode step: the next block takes its results
     for rsqrt in graph.find_nodes(op="call_function", target=aten.rsqrt.default):
         try:
-            norm = _Norm(rsqrt)
-        except _Mismatch:
+            norm = Norm(rsqrt)
+        except Mismatch:
             continue
         # After any other op, Inductor would merge the norm with that, and so save a launch.
         terms = _terms(norm.x)
-        between_layers = any(map(_is_result, terms)) and _is_input(norm.result)
+        leaves = is_block and any(user.op == "output" for user in norm.result.users)
+        between_layers = any(map(_is_result, terms)) and (leaves or _is_input(norm.result))
         if between_layers and nodes.may_fuse_arithmetic(fake(norm.x).device):
             _replace(norm, *terms)
 
@@ -112,7 +114,7 @@ def _is_input(node: Node) -> bool:
     return any(user.target in _OURS or (user.target in RESHAPES and _is_input(user)) for user in node.users)
 
 
-def _replace(norm: _Norm, x: Node, residual: Node | None = None) -> None:
+def _replace(norm: Norm, x: Node, residual: Node | None = None) -> None:
     graph, results = x.graph, [norm.result, norm.x] if residual else [norm.result]
     with graph.inserting_before(norm.x if residual else norm.x.next):
         operands = x, residual, norm.weight, float(norm.epsilon), float(norm.offset)

@@ -1,1 +1,1 @@
-"""Generates tokens from a transformers model. Its modules import transformers, so they load late."""
+"""`qops.generate`: the `loop` around a `step` of the model. It imports transformers, so it loads late."""

@@ -6,14 +6,10 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import BatchEncoding, StaticCache, TextStreamer
+from transformers import BatchEncoding, TextStreamer
 
-from qops.generation.decoding import GraphDecoder, cache_keyword
-
-# One for the prompt, then a step each to compile, to record the CUDA graph and to replay it.
-_WARM_UP_TOKENS = 4
+from qops.generation.loop import generate
 
 
 @dataclass(frozen=True)
@@ -32,15 +28,14 @@ class Timings:
 
 
 class _TimedStreamer(TextStreamer):
-    """Notes when each token reaches the host."""
+    """Notes when the prompt is about to be read, and when each token reaches the host."""
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.arrivals: list[float] = []
 
     def put(self, value: Tensor) -> None:
-        if not self.next_tokens_are_prompt:
-            self.arrivals.append(time.perf_counter())
+        self.arrivals.append(time.perf_counter())
         super().put(value)
 
 
@@ -69,30 +64,14 @@ def stream(
     inputs: BatchEncoding,
     max_new_tokens: int,
     temperature: float = 0.0,
-    static: bool = False,
+    compile: bool = True,
 ) -> Timings:
-    """Prints the answer as it comes. With a `static` cache, the decode step is compiled."""
+    """Prints the answer as it comes."""
+    streamer = _TimedStreamer(tokenizer)
     arguments: dict[str, Any] = {**inputs.to(model.device), "use_cache": True, "cache_implementation": None}
     arguments |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    arguments |= {"num_beams": 1, "pad_token_id": tokenizer.eos_token_id}
-
+    arguments |= {"num_beams": 1, "pad_token_id": tokenizer.eos_token_id, "max_new_tokens": max_new_tokens}
     start = time.perf_counter()
-    streamer, decoder = _TimedStreamer(tokenizer), None
-    if static:
-        # Both passes share it: another length would compile again, and another address record a new graph.
-        cache = StaticCache(model.config, max_cache_len=inputs["input_ids"].shape[1] + max_new_tokens)
-        arguments[cache_keyword(model)] = cache
-        arguments["custom_generate"] = decoder = GraphDecoder.if_possible(model, cache)
-    warm_up_tokens = min(_WARM_UP_TOKENS if static else 1, max_new_tokens)
-    model.generate(**arguments, min_new_tokens=warm_up_tokens, max_new_tokens=warm_up_tokens)
-    if static:
-        cache.reset()
-    if model.device.type == "cuda":
-        torch.cuda.synchronize(model.device)
-    warm = time.perf_counter()
-
-    if decoder:
-        decoder.streamer = streamer  # transformers gives it the prompt, but keeps it from a custom loop
-    model.generate(**arguments, max_new_tokens=max_new_tokens, streamer=streamer)
-    first, last = streamer.arrivals[0], streamer.arrivals[-1]
-    return Timings(len(streamer.arrivals), warm - start, first - warm, last - first)
+    generate(model, None, arguments | {"streamer": streamer, "disable_compile": not compile})
+    warm, *tokens = streamer.arrivals
+    return Timings(len(tokens), warm - start, tokens[0] - warm, tokens[-1] - tokens[0])

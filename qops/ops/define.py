@@ -33,7 +33,7 @@ def define(
     """The op of `schema`, as in "qops::name(Tensor x) -> Tensor", which `run` serves on every device.
 
     A library may register a faster kernel. If that `hands_back` the calls that it cannot serve, it does so
-    through `_qops::name_in_python`.
+    through `_qops::name_in_python`, and with a `backward` it also serves `_qops::name`, which has none.
     """
     qualified, bracket, signature = schema.partition("(")
     namespace, _, name = qualified.partition("::")
@@ -44,6 +44,10 @@ def define(
         torch.library.register_fake(qualified, fake, lib=library)
     if backward:
         torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=library)
+    elif namespace == "_qops":
+        library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    if hands_back and backward:
+        define(f"_qops::{name}({signature}", run, fake, strides=strides)
     if hands_back:
         define(f"_qops::{name}_in_python({signature}", run, fake, strides=strides)
     return getattr(getattr(torch.ops, namespace), name).default

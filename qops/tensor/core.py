@@ -25,6 +25,7 @@ from qops.ops import a8
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, PlainWeight, Scheme
 
 HANDLERS: dict[Any, Callable] = {}  # by ATen op; `handlers` fills it
+ON_NEW_WEIGHT: list[Callable[[], None]] = []
 _PARTS = PackedWeight._fields[:-1]  # the fields that hold tensors
 
 
@@ -76,6 +77,14 @@ class MarlinQTensor(Tensor):
         self.is_blank = False
         # Tracers find the inner tensors by attribute name.
         self.__dict__.update(packed._asdict())
+        # Compiled code is guarded on the context alone, so it too must say which parts exist.
+        names = tuple(parts_of(self))
+        self._flat = (
+            list(names),
+            (scheme.weight_type, scheme.group_size, scheme.activations, transposed, names),
+        )
+        for callback in ON_NEW_WEIGHT:
+            callback()
 
     @classmethod
     def from_float(cls, w: Tensor, config: Quantizer) -> MarlinQTensor:
@@ -203,15 +212,7 @@ class MarlinQTensor(Tensor):
         return _unpickle, (LAYOUT_VERSION, state)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
-        # Compiled code is guarded on the context alone, so it too must say which parts exist.
-        names, scheme = tuple(parts_of(self)), self.scheme
-        return list(names), (
-            scheme.weight_type,
-            scheme.group_size,
-            scheme.activations,
-            self.transposed,
-            names,
-        )
+        return self._flat  # made once, as the guards of compiled code ask twice at every call
 
     @staticmethod
     def __tensor_unflatten__(
@@ -291,7 +292,7 @@ def assemble(parts: dict[str, Any], scheme: Scheme, transposed: bool) -> MarlinQ
 
 def operand_of(w: Any) -> PackedWeight:
     """`w.packed`, in a form whose tensors a tracer can follow back to `w`."""
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         return w.packed
     return PackedWeight(
         w.extent, w.codes, w.scales, w.zeros, w.offsets, w.channel_scales, w.order, w.weight_type

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qops import ops
 from qops.layout import PackedWeight, select_channels
-from qops.tensor import cuts
+from qops.tensor import cuts, inline
 from qops.tensor.core import (
     HANDLERS,
     MarlinQTensor,
@@ -141,6 +141,7 @@ def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor
             f"cannot copy {_storage_format(source)} into {_storage_format(target)}; "
             "load_state_dict(..., assign=True) replaces the weight instead"
         )
+    inline.before_write()
     for name, t in parts_of(target).items():
         t.copy_(getattr(source, name), non_blocking)
     return target

@@ -176,6 +176,8 @@ STABLE_TORCH_LIBRARY_IMPL(qops, CUDA, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_qops, CUDA, library) {
+  library.impl("linear", &linear);
+  library.impl("linear_a8", &linear_a8);
   library.impl("linear_many", &linear_many);
   library.impl("rms_norm", &rms_norm_op);
 }

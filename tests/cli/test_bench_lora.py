@@ -5,15 +5,15 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from qops.bench import lora
+from qops.bench import llama, lora
 from qops.bench.floor import Floor
 from qops.bench.shapes import MODELS, Architecture
-from qops.cli import bench_lora
+from qops.cli import bench
 
 
 @pytest.fixture(autouse=True)
 def _quick_floor(monkeypatch):
-    monkeypatch.setattr(bench_lora, "measure_floor", lambda *_: Floor(1e4, 1e5))
+    monkeypatch.setattr(bench, "measure_floor", lambda *_: Floor(1e4, 1e5))
 
 
 def times(folder):
@@ -51,6 +51,8 @@ def test_bad_options(refused, tmp_path, line, cause):
 def test_decode_compiles_one_block_without_the_pool_and_one_with_it(run, monkeypatch, device):
     pytest.importorskip("transformers")
     monkeypatch.setitem(MODELS, "tiny", Architecture(256, 512, 4, 2, 64, 3, 96))
+    monkeypatch.setattr(llama, "PROMPT", 8)
+    monkeypatch.setattr(llama, "ANSWER", 3)
     counter = CompileCounter()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     code, out, err = run("bench", "lora-decode", "--model", "tiny", "--batch", 4, "--device", device)

@@ -1,10 +1,10 @@
 import csv
-import functools
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+from qops.bench import llama
 from qops.bench import model as suite
 from qops.bench.shapes import MODELS, Architecture
 
@@ -13,6 +13,9 @@ from qops.bench.shapes import MODELS, Architecture
 def bench(run, monkeypatch, tmp_path):
     """The exit status, the report and the CSV's rows."""
     monkeypatch.setitem(MODELS, "tiny", Architecture(256, 512, 4, 2, 64, 3, 128))
+
+    monkeypatch.setattr(llama, "PROMPT", 8)
+    monkeypatch.setattr(llama, "ANSWER", 3)
 
     def bench(line):
         code, out, err = run("bench", "model", "--model", "tiny", "--out", tmp_path, *line.split())
@@ -31,15 +34,19 @@ def test_times_every_contender_on_every_case(bench, device):
     assert "qops vs bf16" in out and "quantize_ with marlin_int4() took" in out
 
 
-def test_a_model_or_a_block_is_compiled_once_and_again_for_its_profile(bench, monkeypatch, device, tmp_path):
-    counter = CompileCounter()
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
-    options = "--modes compiled --cases decode-1,decode-2 --contenders qops --profile"
-    code, out, rows = bench(f"--device {device} {options}")
+def test_every_call_is_timed_and_only_the_whole_cases_compile_all_blocks(
+    bench, monkeypatch, device, tmp_path
+):
+    counter, compile = CompileCounter(), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=counter))
+    modes = "generate", "compiled", "plain", "reduce-overhead", "static"
+    options = f"--modes {','.join(modes)} --cases decode-1,decode-2,prefill-8 --contenders qops --profile"
+    code, out, rows = bench(f"--device {device} --blocks 2 {options}")
     assert code == 0, out
-    assert rows == [("qops", "compiled", "decode-1"), ("qops", "compiled by block", "decode-2")]
-    assert counter.frame_count == 3
-    assert "# of Calls" in (tmp_path / "profile.txt").read_text()
+    others = ("generate", "decode-2"), ("compiled", "prefill-8")
+    assert {row[1:] for row in rows} == {*((mode, "decode-1") for mode in modes), *others}
+    assert "prefill-8, compiled by block" in out
+    assert (tmp_path / "profile.txt").read_text().count("# of Calls") == 3
 
 
 def test_a_wrong_result_or_a_failure_leaves_the_other_rows(bench, monkeypatch):
@@ -56,7 +63,7 @@ def test_a_wrong_result_or_a_failure_leaves_the_other_rows(bench, monkeypatch):
     monkeypatch.setattr(suite, "_convert", spoil)
     code, out, rows = bench("--device cpu --cases decode-1 --contenders qops-head8,qops,bf16")
     assert (code, rows) == (1, [("bf16", "eager", "decode-1")])
-    assert "WRONG: qops, eager, decode-1" in out and "FAILED: qops-head8: MemoryError: no room" in out
+    assert "WRONG: tiny, qops, eager, decode-1" in out and "FAILED: qops-head8: MemoryError: no room" in out
 
 
 @pytest.mark.parametrize(

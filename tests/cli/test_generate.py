@@ -63,36 +63,6 @@ def test_the_head_takes_a_scheme_of_its_own(generate, folder):
     assert "with 8 layers quantized" in report
 
 
-@pytest.mark.parametrize("loop", ["ours", "transformers"])
-def test_nothing_compiles_after_the_warm_up(folder, device, loop, capsys, monkeypatch):
-    from qops.generation.stream import GraphDecoder, encode, stream
-
-    events, compile = [], torch.compile
-
-    def backend(graph, _):
-        events.append("compile")
-        return graph
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend=backend, fullgraph=True))
-    model = qops.from_pretrained(folder, qops.marlin_int4(), dtype=torch.float32, device_map=device)
-    if loop == "transformers":
-        monkeypatch.setattr(GraphDecoder, "if_possible", lambda *_: None)
-        model.generation_config.compile_config = transformers.CompileConfig()
-        model.generation_config.compile_config._compile_all_devices = True
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    inputs, decode = encode(tokenizer, "w1 w2"), tokenizer.decode
-    tokenizer.decode = lambda *args, **kwargs: (events.append("token"), decode(*args, **kwargs))[1]
-
-    stream(model, tokenizer, inputs, 8, static=True)
-    assert events[0] == "compile"
-    assert "compile" not in events[events.index("token") :]
-    if device == "cpu":  # a GPU's rounding could tip a close choice of token
-        assert capsys.readouterr().out.strip() == greedy(
-            quantized(folder, qops.marlin_int4())[0], "user: w1 w2 bot:"
-        )
-
-
 def test_runs_a_quantized_checkpoint_as_it_is(generate, refused, folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     model, _ = quantized(folder, qops.marlin_int4(64))

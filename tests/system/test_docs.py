@@ -18,7 +18,7 @@ import transformers
 from torch import nn
 
 import qops
-from qops.bench import shapes, turns
+from qops.bench import llama, shapes, workers
 from qops.cli import main, options
 from qops.compat import gptq_marlin, machete
 from tests.lora.adapters import write
@@ -41,7 +41,6 @@ PATHS = {
 TEXT = "Some words, and then some more. " * 140
 ELSEWHERE = {
     "init_device_mesh": "tests/integrations/ranks.py",
-    "StaticCache": "tests/generation/test_decoding.py",
 }
 NEEDS_GPU = re.compile(r"cuda|--backend (wgmma|mma|triton)|tinygemm|--peers marlin")
 
@@ -197,9 +196,11 @@ def test_commands(session, workspace, monkeypatch, capsys):
         monkeypatch.setattr(options, "devices", lambda: [torch.device("cpu")])
     for name in shapes.MODELS:
         monkeypatch.setitem(shapes.MODELS, name, shapes.Architecture(128, 128, 2, 1, 64, 1, 128))
+    monkeypatch.setattr(llama, "PROMPT", 8)
+    monkeypatch.setattr(llama, "ANSWER", 3)
     shape, side = shapes.Shape, 256 if NEEDS_GPU.search(session) else 128
     monkeypatch.setattr(shapes, "Shape", lambda k, n: shape(side, side))
-    monkeypatch.setattr(turns, "run", lambda jobs, _, memory, run=turns.run: run(jobs, 1, memory))
+    monkeypatch.setattr(workers, "run", lambda jobs, _, run=workers.run: run(jobs, 1))
     for command in session.splitlines():
         with pytest.raises(SystemExit) as exit:
             main(shlex.split(command))

@@ -1,0 +1,106 @@
+"""The model's side of one call of `generate`: the prompt, then a step for each token."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from qops.generation.cache import Declined, Rings, cache_keyword
+from qops.generation.decoder import Decoder
+from qops.generation.shelf import shelf_of, state_of
+from qops.generation.step import Bucket, Step
+from qops.lora.pool import routing_of
+
+_MIN_CAPACITY = 512
+_ROOM_AT_FIRST = 256  # tokens after the prompt. Most answers end long before their limit
+
+
+class Session:
+    """The prompt runs on the model's own attention and `cache`, whose contents then move into a step's rings.
+
+    If the constructor raises `Declined`, nothing has changed.
+    """
+
+    def __init__(
+        self, model: Any, prompt: dict[str, Any], starts: Tensor, length: int, end: int, compiles: bool
+    ) -> None:
+        """`prompt` has the model's arguments. It fills `length` positions, and the answer up to `end`."""
+        self.model, self.prompt, self.starts, self.compiles = model, prompt, starts, compiles
+        self.cache, self.prompt_length, self.length = prompt[cache_keyword(model)], length, length
+        self.windows = [
+            getattr(layer, "sliding_window", None) for layer in DynamicCache(config=model.config).layers
+        ]
+        self.shelf, self.routing = shelf_of(model), routing_of(model)
+        with self._turn():
+            self.decoder, self.state = Decoder(model, len(self.windows)), state_of(model)
+            try:
+                self.step = self._step_for(min(end, length + _ROOM_AT_FIRST))
+            except Declined:
+                raise
+            except Exception as error:  # whatever the cause, transformers' own loop may serve
+                cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
+                raise Declined(f"its step failed with qops's cache and attention ({cause})") from error
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self.routing() if self.routing else contextlib.nullcontext(), self.shelf.lock:
+            yield
+
+    def _step_for(self, length: int) -> Step:
+        rows = len(self.starts)
+        # A pool's routing names each row, and a CPU would pay for spare ones.
+        if self.starts.is_cuda and not self.routing:
+            rows = 1 << (rows - 1).bit_length() if rows <= 8 else -(-rows // 8) * 8
+        capacity = max(_MIN_CAPACITY, 1 << (length - 1).bit_length())
+        bucket = Bucket(rows, capacity, tuple(self.prompt["position_ids"].shape[:-2]), self.compiles)
+        # Where transformers lets SDPA serve a model with a soft cap, it drops the cap. So does the prompt.
+        caps_scores = self.model.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
+        rings = functools.partial(Rings, windows=self.windows, caps_scores=caps_scores)
+        return self.shelf.take(bucket, self.state) or Step(
+            self.decoder, bucket, rings, self.shelf.compiled() if self.compiles else None, self.starts.device
+        )
+
+    def read_prompt(self, keeps_cache: bool) -> Tensor:
+        """The logits of the first new token."""
+        with self._turn():
+            logits = self.model(**self.prompt, return_dict=True).logits[:, -1].float()
+        for ring, layer in zip(self.step.cache.rings, self.cache.layers, strict=True):
+            ring.fill(layer.keys, layer.values, self.length)
+            if not keeps_cache:
+                layer.keys = layer.values = None
+        self.step.seek(self.starts, self.length, self.prompt["position_ids"][..., -1:] + 1)
+        return logits
+
+    def advance(self, tokens: Tensor) -> Tensor:
+        """The logits that follow `tokens`, until the next call."""
+        with self._turn():
+            if self.length == self.step.bucket.capacity:
+                self._grow()
+            self.length += 1
+            return self.step(self.decoder, tokens)
+
+    def _grow(self) -> None:
+        old, new, rows = self.step, self._step_for(self.length + 1), len(self.starts)
+        for source, ring in zip(old.cache.rings, new.cache.rings, strict=True):
+            ring.fill(*source.read(rows, self.length - source.capacity, self.length), self.length)
+        new.seek(self.starts, self.length, old.positions[..., :rows, :])
+        self.step = new
+        self._shelve(old)
+
+    def close(self, tokens_to_cache: int) -> None:
+        """Adds that many of the new tokens to the prompt's cache, as transformers' loop would have."""
+        start = self.prompt_length
+        for index, ring in enumerate(self.step.cache.rings if tokens_to_cache else ()):
+            self.cache.update(*ring.read(len(self.starts), start, start + tokens_to_cache), index)
+        self._shelve(self.step)
+
+    def _shelve(self, step: Step) -> None:
+        if self.starts.is_cuda:  # the next call may be on another stream
+            torch.cuda.current_stream(self.starts.device).synchronize()
+        self.shelf.put(step, self.state)
