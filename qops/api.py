@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qops.checkpoints.marks import make_savable, mark_smoothed
@@ -20,6 +21,7 @@ def quantize_(
     filter_fn: Filter | None = None,
     *,
     calibration: Iterable[Any] | None = None,
+    device: torch.device | str | int | None = None,
 ) -> Report:
     """Replaces the weights of `model`'s linear layers with `MarlinQTensor`s, in place, and reports on it.
 
@@ -32,8 +34,11 @@ def quantize_(
     `calibration` gives inputs for the model, each a tensor, a tuple of arguments or a dict of keywords. GPTQ
     then rounds the weights so as to keep the layers' outputs on that data. Whatever stops it, an interrupt
     too, leaves the model as it was.
+
+    `device` does the work for a model that it cannot hold: one layer or block at a time goes there, and the
+    model stays where it is. If accelerate has offloaded the model, the default is the device that runs it.
     """
-    report = quantize_model(model, config, filter_fn, calibration, when_smoothed=mark_smoothed)
+    report = quantize_model(model, config, filter_fn, calibration, mark_smoothed, device)
     make_savable(model)
     exempt_quantized_weights(model)
     return report

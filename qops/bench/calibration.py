@@ -16,7 +16,7 @@ from qops.quantize.configs import Config
 
 class Cost(NamedTuple):
     seconds: float
-    peak_bytes: int | None  # of the GPU's tensors, with the float model
+    peak_bytes: int | None  # of the GPU's tensors, with all that it holds of the float model
 
 
 class Outcome(NamedTuple):
@@ -35,13 +35,14 @@ def measure(
     shape: tuple[int, int],
     device: torch.device,
     dtype: torch.dtype,
+    offload: bool = False,
 ) -> Outcome:
     """Calibrates on random tokens, as [sequences, length]. It takes two blocks to pass outputs on."""
     torch.manual_seed(0)
     model = llama.one_block(sizes, device, dtype)
     llama.repeat_block(model, blocks)
     decoder, is_gpu = model.model, device.type == "cuda"
-    block_bytes = sum(p.nbytes for p in decoder.layers[0].parameters())
+    block_bytes = 0 if offload else sum(p.nbytes for p in decoder.layers[0].parameters())
     batches = torch.randint(sizes.vocab_size, shape, device=device).split(1)
     exact = decoder(batches[0]).last_hidden_state.float().cpu()
 
@@ -61,10 +62,12 @@ def measure(
     # The last block stands for those that are missing: the first has no block before it, and warms up.
     last_began: list[float] = []
     decoder.layers[-1].register_forward_pre_hook(lambda *_: None if last_began else last_began.append(now()))
+    if offload:
+        model.cpu()
     if is_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     began = now()
-    quantize_(model, config, calibration=batches)
+    quantize_(model, config, calibration=batches, device=device if offload else None)
     ended = now()
 
     peak, missing = (
@@ -72,4 +75,4 @@ def measure(
         sizes.num_hidden_layers - blocks,
     )
     whole = Cost(ended - began + missing * (ended - last_began[0]), peak and peak + missing * block_bytes)
-    return Outcome(Cost(ended - began, peak), whole, error_of(decoder), uncalibrated_error)
+    return Outcome(Cost(ended - began, peak), whole, error_of(decoder.to(device)), uncalibrated_error)

@@ -21,6 +21,7 @@ def bench_calibration(
     window: Annotated[int, typer.Option(min=1, help="Tokens in a sequence.")] = 2048,
     scheme: Annotated[str, typer.Option(help=f"One of {options.SCHEME_NAMES}.")] = "int4",
     group_size: options.GroupSizeOption = None,
+    offload: Annotated[bool, typer.Option("--offload", help="Keep the model in the CPU's memory.")] = False,
     dtype: options.DtypeOption = None,
     device: options.DeviceOption = None,
 ) -> None:
@@ -31,7 +32,7 @@ def bench_calibration(
     config, activations = options.config_named(scheme, group_size), options.dtype_on(target, dtype)
     if blocks > sizes.num_hidden_layers:
         raise ValueError(f"{model} has only {sizes.num_hidden_layers} blocks, got --blocks {blocks}")
-    outcome = measure(sizes, blocks, config, (sequences, window), target, activations)
+    outcome = measure(sizes, blocks, config, (sequences, window), target, activations, offload)
 
     costs = {f"{blocks}, measured": outcome.measured, f"{sizes.num_hidden_layers}, scaled": outcome.whole}
     lines = [
@@ -40,7 +41,8 @@ def bench_calibration(
     ]
     print(
         f"{model}, {scheme}, {sequences} x {window} tokens, "
-        f"{str(activations).removeprefix('torch.')}, {options.device_name(target)}\n\n"
+        f"{str(activations).removeprefix('torch.')}, {options.device_name(target)}"
+        f"{', from the CPU' * offload}\n\n"
         f"{markdown(['Blocks', 'Seconds', 'Peak GB'], lines)}\n\n"
         f"Output error: {outcome.error:.4f}, and {outcome.uncalibrated_error:.4f} without calibration."
     )

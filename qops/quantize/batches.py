@@ -14,10 +14,11 @@ class Batch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     padding: Tensor | None  # [sequences, tokens]: true where the attention mask is 0. None if it never is
+    device: torch.device | None  # on which the model runs. None for that of its first parameter
 
     def feed(self, model: nn.Module) -> Any:
         """Calls the model on a copy, which it is free to change."""
-        device = next(model.parameters()).device
+        device = self.device or next(model.parameters()).device
         args, kwargs = tree_map_only(Tensor, lambda t: t.to(device, copy=True), (self.args, self.kwargs))
         return model(*args, **kwargs)
 
@@ -29,19 +30,19 @@ class Batch(NamedTuple):
         return rows.masked_fill(padding.to(x.device).reshape(-1, 1), 0)
 
 
-def read_batches(calibration: Iterable[Any]) -> list[Batch]:
+def read_batches(calibration: Iterable[Any], device: torch.device | None = None) -> list[Batch]:
     """Reads the iterable once. A lone tensor or dict is one batch."""
     if isinstance(calibration, Tensor | Mapping):
         calibration = [calibration]
     if not isinstance(calibration, Iterable):
         raise TypeError(f"calibration must be an iterable of model inputs, got {type(calibration).__name__}")
-    batches = [batch for index, item in enumerate(calibration) if (batch := _batch(item, index))]
+    batches = [batch for index, item in enumerate(calibration) if (batch := _batch(item, index, device))]
     if not batches:
         raise ValueError("the calibration data is empty: it has no batch with a token in it")
     return batches
 
 
-def _batch(item: Any, index: int) -> Batch | None:
+def _batch(item: Any, index: int, device: torch.device | None) -> Batch | None:
     args = () if isinstance(item, Mapping) else tuple(item) if isinstance(item, tuple | list) else (item,)
     # A generator may fill the same buffer again.
     args, kwargs = tree_map_only(
@@ -57,4 +58,4 @@ def _batch(item: Any, index: int) -> Batch | None:
     padding = torch.eq(mask, 0) if isinstance(mask, Tensor) and mask.ndim == 2 else None
     if not any(t.numel() for t in tensors) or (padding is not None and padding.all()):
         return None
-    return Batch(args, kwargs, padding if padding is not None and padding.any() else None)
+    return Batch(args, kwargs, padding if padding is not None and padding.any() else None, device)

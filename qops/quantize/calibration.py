@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from qops.quantize import gptq
 from qops.quantize.batches import read_batches
-from qops.quantize.edits import Edits, commit, edited, trying
+from qops.quantize.edits import Edits, commit, trying
+from qops.quantize.ferry import Ferry
 from qops.quantize.hessian import MIN_TOKENS
 from qops.quantize.layers import Layer, is_linear
+from qops.quantize.offload import slots
 from qops.quantize.replay import Replay, find_blocks
-from qops.quantize.smoothing import smooth
+from qops.quantize.smoothing import find_tied, smooth
 from qops.quantize.stage import Input, Stage
 from qops.scheme import PlainWeight
 from qops.tensor import from_plain
@@ -33,15 +35,16 @@ _SINGULAR = "its Hessian was singular, and is damped: more varied data would do 
 @torch.inference_mode(False)
 @torch.no_grad()
 def calibrate(
-    model: nn.Module, layers: Sequence[Layer], data: Iterable[Any], advance: Callable[[int], object]
+    ferry: Ferry, layers: Sequence[Layer], data: Iterable[Any], advance: Callable[[int], object]
 ) -> tuple[dict[str, bool], dict[str, str]]:
     """Quantizes `layers`. Gives, by name, whether a layer was smoothed too, and where data fell short."""
-    batches = read_batches(data)
-    if empty := next((layer for layer in layers if layer.weight.is_meta), None):
-        raise ValueError(f"layer {empty.name!r} is on the meta device, and calibration has to run it")
-    job = _Job(Replay(model, batches, find_blocks(model, layers)), layers, advance)
+    model, batches = ferry.model, read_batches(data, ferry.device)
+    for layer in layers:
+        if layer.weight.is_meta and not ferry.homes.is_offloaded((layer.module, "weight")):
+            raise ValueError(f"layer {layer.name!r} is on the meta device, and calibration has to run it")
+    job = _Job(Replay(model, batches, find_blocks(model, layers)), ferry, layers, advance)
     try:
-        with _evaluating(model):
+        with _evaluating(model), ferry.running():
             job.run()
     except BaseException as error:
         if sys.version_info >= (3, 11):
@@ -56,7 +59,7 @@ def calibrate(
             stacklevel=6,
         )
     del job.replay
-    commit(job.results)
+    commit(job.results, ferry.homes)
     return job.smoothed, {layer.name: job.notes[layer.name] for layer in layers if layer.name in job.notes}
 
 
@@ -75,10 +78,13 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 class _Job:
-    def __init__(self, replay: Replay, layers: Sequence[Layer], advance: Callable[[int], object]) -> None:
-        self.replay, self.advance = replay, advance
+    def __init__(
+        self, replay: Replay, ferry: Ferry, layers: Sequence[Layer], advance: Callable[[int], object]
+    ) -> None:
+        self.replay, self.ferry, self.advance = replay, ferry, advance
+        self.tied = find_tied(replay.model)
         self.pending = {layer.name: layer for layer in layers}
-        self.results: Edits = {}  # on the CPU, since the device still holds the whole float model
+        self.results: Edits = {}  # on the CPU, since the device may hold the whole float model
         self.latest: Edits = {}  # the last stage's results in float, which make the next stage's inputs
         self.smoothed: dict[str, bool] = {}
         self.notes: dict[str, str] = {}
@@ -105,7 +111,9 @@ class _Job:
 
     def _finish(self, stage: Stage) -> None:
         is_last = stage.block is None and not stage.inputs
-        self.latest = smooth(self.replay.model, stage)
+        with self.ferry.holding(slot for module in stage.modules() for _, slot in slots(module)):
+            self.latest = smooth(stage, self.tied)
+        self.ferry.unload()
         # Norms and biases. The weights among them are about to be rounded.
         self.results |= {key: value.cpu() for key, value in self.latest.items() if value.ndim == 1}
         while stage.inputs:
@@ -139,7 +147,8 @@ class _Job:
             self._keep(layer, layer.config.quantize(self._weight(layer)), runs=why == _TOO_FEW)
 
     def _weight(self, layer: Layer) -> Tensor:
-        w = edited(self.latest, layer.module)
+        slot = layer.module, "weight"
+        w = self.latest[slot] if slot in self.latest else self.ferry.homes.read(slot, self.ferry.device)
         return w.T if layer.transposed else w
 
     def _keep(self, layer: Layer, plain: PlainWeight, runs: bool = True) -> None:

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from qops.quantize.offload import Homes, Slot
 from qops.tensor import MarlinQTensor
 
-Edits = dict[tuple[nn.Module, str], Tensor]  # by module and attribute
+Edits = dict[Slot, Tensor]
 
 
 def edited(edits: Edits, module: nn.Module, attribute: str = "weight") -> Tensor:
@@ -30,17 +31,16 @@ def trying(edits: Edits) -> Iterator[None]:
             module._parameters[attribute] = original
 
 
-def commit(edits: Edits) -> None:
-    """Makes the edits for good, on the devices of the parameters that they replace and so free."""
-    parameters: dict[int, nn.Parameter] = {}  # a tied weight stays tied
+def commit(edits: Edits, homes: Homes) -> None:
+    """Makes the edits for good, in the places of the parameters that they replace and so free."""
+    targets: dict[int, list[Slot]] = {}  # a tied weight stays tied
+    for slot, value in edits.items():
+        targets.setdefault(id(value), []).append(slot)
 
     def replace_all() -> None:
-        for (module, attribute), value in edits.items():
-            if id(value) not in parameters:
-                old = module.get_parameter(attribute)
-                trains = old.requires_grad and not isinstance(value, MarlinQTensor)
-                parameters[id(value)] = nn.Parameter(value.to(old.device), trains)
-            setattr(module, attribute, parameters[id(value)])
+        for tied in targets.values():
+            value = edits[tied[0]]
+            homes.write(tied, value, getattr(*tied[0]).requires_grad and not isinstance(value, MarlinQTensor))
 
     try:
         replace_all()

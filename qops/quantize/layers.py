@@ -192,8 +192,6 @@ def _obstacle(module: nn.Module, w: Tensor) -> str | None:
         return f"its weight has {w.ndim} dimensions"
     if type(w) is not nn.Parameter:
         return f"its weight is a {type(w).__name__}"
-    if getattr(getattr(module, "_hf_hook", None), "offload", False):
-        return "its weight is offloaded"
     if _needs_dense_weight(module):
         return f"{type(module).__name__}.forward does more with the weight than multiply by it"
     return None

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from qops.quantize.calibration import calibrate
+from qops.quantize.ferry import Ferry
 from qops.quantize.layers import Configs, Filter, Layer, choose_layers
+from qops.quantize.offload import Homes
 from qops.quantize.report import Report
 from qops.scheme import PER_CHANNEL
 from qops.tensor import MarlinQTensor
@@ -25,17 +27,21 @@ def quantize_model(
     filter_fn: Filter | None = None,
     calibration: Iterable[Any] | None = None,
     when_smoothed: Callable[[nn.Module], None] | None = None,
+    device: torch.device | str | int | None = None,
 ) -> Report:
     """`qops.quantize_`, without what it adds for transformers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
     layers, reasons = choose_layers(model, config, filter_fn)
     skipped = {name: str(why) for name, why in reasons.items()}
+    homes = Homes(model)
+    # A tensor's device has the index that "cuda" leaves out, and making one shows at once that it exists.
+    device = homes.device if device is None else device
+    device = None if device is None else torch.empty(0, device=device).device
     # Each float weight is freed as it is replaced, so nothing can be undone: refuse first.
     for layer in layers:
-        layer.check(
-            layer.weight, f"the weight of layer {layer.name!r}" if layer.name else "the model's weight"
-        )
+        name = f"the weight of layer {layer.name!r}" if layer.name else "the model's weight"
+        layer.check(homes.read((layer.module, "weight")), name)
 
     skipped |= {n: "already quantized" for n, w in _weights(model).items() if isinstance(w, MarlinQTensor)}
     bytes_before = model_bytes(model)
@@ -50,12 +56,11 @@ def quantize_model(
         leave=False,
     ) as progress:
         if calibration is not None:
-            smoothed, notes = calibrate(model, layers, calibration, progress.update)
+            smoothed, notes = calibrate(Ferry(model, homes, device), layers, calibration, progress.update)
         else:
             for layer in layers:
-                w = quantize_weight(layer.weight, layer)
-                for module in layer.modules.values():
-                    module.weight = w
+                tied = [(module, "weight") for module in layer.modules.values()]
+                homes.write(tied, quantize_weight(homes.read(tied[0], device), layer))
                 progress.update()
     if when_smoothed and any(smoothed.values()):
         when_smoothed(model)

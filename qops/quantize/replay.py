@@ -80,9 +80,7 @@ class Replay:
 
         with contextlib.ExitStack() as stack:
             for block in self.blocks:
-                stack.enter_context(
-                    _forward_replaced(block, functools.partial(forward, block, block.forward))
-                )
+                stack.enter_context(forward_replaced(block, functools.partial(forward, block, block.forward)))
             try:
                 return self.batches[index].feed(self.model)
             except Stop as stop:
@@ -103,7 +101,7 @@ def _copy(t: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable) -> Iterator[None]:
+def forward_replaced(module: nn.Module, forward: Callable) -> Iterator[None]:
     own = vars(module).get("forward")  # accelerate puts its hooks there
     try:
         vars(module)["forward"] = forward

@@ -28,9 +28,14 @@ _MIN_GAIN = 0.97  # a smaller one is the sample's noise
 _TOLERANCE = 2**-9  # a sound fold is exact, but for float16's subnormals
 
 
-def smooth(model: nn.Module, stage: Stage) -> Edits:
-    """Smooths the inputs for which that helps and keeps the model's function. Their Hessians follow."""
+def find_tied(model: nn.Module) -> set[nn.Module]:
+    """The modules that share a parameter, which smoothing must leave alone."""
     holders = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    return {module for module in model.modules() if any(holders[id(p)] > 1 for p in module.parameters())}
+
+
+def smooth(stage: Stage, tied: set[nn.Module]) -> Edits:
+    """Smooths the inputs for which that helps and keeps the model's function. Their Hessians follow."""
     own_layers = {layer.module for each in stage.inputs for layer in each.layers}
     expected = functools.cache(stage.outcome)
     edits: Edits = {}
@@ -42,7 +47,7 @@ def smooth(model: nn.Module, stage: Stage) -> Edits:
             continue
         if not (source in own_layers if is_linear(source) else stage.contains(source)):
             continue
-        if any(holders[id(p)] > 1 for module in (source, *takers) for p in module.parameters()):
+        if tied.intersection((source, *takers)):
             continue
         if (scales := _search(input)) is None:
             continue

@@ -72,6 +72,11 @@ class Stage:
             return self._replay.batches[batch].feed(self._replay.model)
         return self._replay.run(batch, self._visit)
 
+    def modules(self) -> set[nn.Module]:
+        """The layers whose inputs were gathered, and the sources of those."""
+        sources = {input.source for input in self.inputs if input.source is not None}
+        return sources | {layer.module for input in self.inputs for layer in input.layers}
+
     def contains(self, module: nn.Module) -> bool:
         return self.block is None or module in self._members
 
@@ -98,14 +103,16 @@ class Stage:
         k = layer.weight.shape[0 if layer.transposed else 1]
         if not (self.contains(module) and isinstance(x, Tensor) and x.shape[-1:] == (k,) and x.numel()):
             return
+        batch = self._replay.batches[self._batch]
+        device = batch.device or layer.weight.device
         if layer.name not in self._input_of:
-            nearby = (each for each in self.inputs if each.hessian.sums.device == layer.weight.device)
+            nearby = (each for each in self.inputs if each.hessian.sums.device == device)
             shared = next((each for each in nearby if each.has_counted(x)), None)
             if shared is None:
                 self.is_full = sum(each.hessian.sums.nbytes for each in self.inputs) >= _BUDGET
                 if self.is_full:
                     return
-                shared = Input(Hessian(k, layer.weight.device), self._batch, self._latest_of_width.get(k))
+                shared = Input(Hessian(k, device), self._batch, self._latest_of_width.get(k))
                 self.inputs.append(shared)
             shared.layers.append(layer)
             self._input_of[layer.name] = shared
@@ -113,5 +120,5 @@ class Stage:
         input, batches = self._input_of[layer.name], self._replay.batches
         if not input.has_counted(x):
             samples = -(-_SAMPLES // len(batches)) if layer.config.smooths_for else 0
-            input.hessian.add(batches[self._batch].tokens(x).to(layer.weight.device), samples)
+            input.hessian.add(batch.tokens(x).to(device), samples)
             input.latest = weakref.ref(x), _version(x)

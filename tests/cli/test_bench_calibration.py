@@ -15,8 +15,9 @@ def _tiny_model(monkeypatch):
     monkeypatch.setitem(MODELS, "tiny", Architecture(128, 256, 2, 1, 64, 10, 1000))
 
 
-def test_it_measures_two_blocks_and_scales_to_all(run, device):
-    code, out, err = run(*TINY, "--device", device)
+@pytest.mark.parametrize("flags", [(), ("--offload",)])
+def test_it_measures_two_blocks_and_scales_to_all(run, device, flags):
+    code, out, err = run(*TINY, "--device", device, *flags)
     assert code == 0, err
     rows = re.findall(r"\| (\d+), (\w+) +\| +[\d.]+ \| +(\S+) \|", out)
     assert [row[:2] for row in rows] == [("2", "measured"), ("10", "scaled")]
