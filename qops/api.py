@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qops.checkpoints.marks import make_savable, mark_smoothed
-from qops.integrations.ddp import exempt_quantized_weights
+from qops.checkpoints.marks import adopt, mark_smoothed
 from qops.quantize.layers import Configs, Filter
 from qops.quantize.model import quantize_model
 from qops.quantize.report import Report
@@ -39,8 +38,7 @@ def quantize_(
     model stays where it is. If accelerate has offloaded the model, the default is the device that runs it.
     """
     report = quantize_model(model, config, filter_fn, calibration, mark_smoothed, device)
-    make_savable(model)
-    exempt_quantized_weights(model)
+    adopt(model)
     return report
 
 

@@ -7,11 +7,15 @@ from typing import Any
 
 from torch import nn
 
+from qops.integrations import allow_disk_offload
+from qops.integrations.ddp import exempt_quantized_weights
 from qops.tensor import MarlinQTensor
 
 
-def make_savable(model: nn.Module) -> None:
-    """Teaches `save_pretrained` to write quantized weights, for each transformers model within `model`."""
+def adopt(model: nn.Module) -> None:
+    """Lets other libraries save, train and offload a model that has been quantized."""
+    exempt_quantized_weights(model)
+    allow_disk_offload()
     for module in _pretrained_within(model):
         from qops.checkpoints.saving import SavePretrained
 

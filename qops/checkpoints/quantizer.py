@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -24,12 +24,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from qops.checkpoints.claims import check_config
 from qops.checkpoints.dialects.dialect import Dialect
 from qops.checkpoints.files import TensorFiles, check_inside
-from qops.checkpoints.marks import make_savable
+from qops.checkpoints.marks import adopt
 from qops.checkpoints.plan import FloatLayer, KeyMap, StoredLayer, plan_layers
-from qops.integrations.ddp import exempt_quantized_weights
 from qops.quantize.configs import Config
 from qops.quantize.layers import Configs, Filter, Unforeseen, choose_layers
 from qops.quantize.model import quantize_model
+from qops.quantize.offload import Homes
 from qops.tensor import MarlinQTensor
 
 METHOD = "qops"
@@ -114,6 +114,10 @@ class QopsQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         request, load = vars(self).pop("request"), vars(self).pop("load")
+        homes = Homes(model)
+        for name in load.for_disk:
+            module = model.get_submodule(name.rpartition(".")[0])
+            homes.write([(module, "weight")], load.read(name, module, "cpu"))
         for name, w in model.named_parameters():
             if w.shape != (shape := load.shapes.get(name, w.shape)):
                 raise ValueError(
@@ -130,8 +134,7 @@ class QopsQuantizer(HfQuantizer):
         vars(model.config).pop("transformers_weights", None)
         if not any(isinstance(w, MarlinQTensor) for w in model.parameters()):
             self.remove_quantization_config(model)
-        make_savable(model)
-        exempt_quantized_weights(model)
+        adopt(model)
 
 
 @functools.cache
@@ -161,6 +164,7 @@ class _Load(WeightConverter):
         self.shapes = {name: w.shape for name, w in model.named_parameters()}
         # Largest first: a layer's temporaries then fit in the memory that later layers have yet to take.
         self.pending = sorted(self.layers, key=lambda name: keys.targets[name].numel())
+        self.for_disk: list[str] = []  # transformers cannot write these there, so they wait for accelerate
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
         return (self.claims[source_key], METHOD) if source_key in self.claims else (source_key, None)
@@ -174,26 +178,22 @@ class _Load(WeightConverter):
     def convert(self, layer_name: str, model: Any = None, hf_quantizer: Any = None, **kwargs: Any) -> dict:  # type: ignore[override]
         """Called once for each layer. It answers with whichever comes next in our own order."""
         name = self.pending.pop()
-        module = model.get_submodule(name.rpartition(".")[0])
-        # A model that was loaded under inference mode must still be able to load weights and train adapters.
-        with torch.inference_mode(False):
-            w = self.layers[name].load(self.files, module, _device(hf_quantizer.device_map, name))
+        if (device := get_device(hf_quantizer.device_map, name)) != "disk":
+            return {name: self.read(name, model.get_submodule(name.rpartition(".")[0]), device)}
+        self.for_disk.append(name)
+        kwargs["loading_info"].missing_keys.discard(name)
+        return {}
+
+    # A model that was loaded under inference mode must still be able to load weights and train adapters.
+    @torch.inference_mode(False)
+    def read(self, name: str, module: nn.Module, device: Any) -> Tensor:
+        w = self.layers[name].load(self.files, module, device)
         if w.is_cpu:
             _release_freed_memory()
-        return {name: w}
+        return w
 
 
 def _release_freed_memory() -> None:
     """glibc would keep the holes that temporaries leave between weights: over half the model's size."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def _device(device_map: dict | None, name: str) -> Any:
-    if device_map is None:
-        return "cpu"
-    device = get_device(device_map, name)
-    # accelerate takes "cpu" beside an accelerator to mean: keep it there, and move it for every call.
-    if device == "disk" or (device == "cpu" and set(device_map.values()) - {"cpu", "disk"}):
-        raise ValueError(f"the device_map offloads {name} to {device}, which a quantized weight cannot be")
-    return device

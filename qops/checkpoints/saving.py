@@ -22,6 +22,7 @@ from qops.checkpoints.dialects.dialect import Writer
 from qops.checkpoints.staging import staging
 from qops.formats import qqq
 from qops.quantize.layers import is_conv1d, is_linear
+from qops.quantize.offload import whole_state
 from qops.tensor import MarlinQTensor, to_plain
 
 
@@ -67,7 +68,7 @@ class SavePretrained:
 
         # With adapters loaded, transformers saves those alone.
         if not getattr(model, "_hf_peft_config_loaded", False):
-            state_dict = state_dict or model.state_dict()
+            state_dict = state_dict or whole_state(model)
             format = format or _default_format(state_dict)
             state_dict = _encode(model, state_dict, WRITERS[format](), save_original_format)
         if kwargs.get("push_to_hub"):

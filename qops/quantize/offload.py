@@ -65,12 +65,21 @@ class Homes:
             if slot in self._offloaded:
                 weights, key = self._offloaded[slot]
                 if kept is None:
-                    on_disk = key in getattr(weights, "index", ()) and key not in weights.state_dict
-                    kept = paged(value.cpu(), weights.save_folder if on_disk else None)
+                    on_disk = hasattr(weights, "index") and key not in weights.state_dict
+                    kept = _paged(value.cpu(), weights.save_folder if on_disk else None)
                 getattr(weights, "state_dict", weights)[key] = kept  # which comes before the disk
             if (device := getattr(*slot).device) not in parameters:
                 parameters[device] = nn.Parameter(value.to(device), requires_grad)
             setattr(*slot, parameters[device])
+
+
+def whole_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with the values of what is offloaded."""
+    homes, state = Homes(model), model.state_dict()
+    for key in [key for key, t in state.items() if isinstance(t, Tensor) and t.is_meta]:
+        path, _, name = key.rpartition(".")
+        state[key] = homes.read((model.get_submodule(path), name))
+    return state
 
 
 def _unprefixed(weights: Any, key: str) -> tuple[Any, str]:
@@ -79,7 +88,7 @@ def _unprefixed(weights: Any, key: str) -> tuple[Any, str]:
     )
 
 
-def paged(t: Tensor, folder: str | None) -> Tensor:
+def _paged(t: Tensor, folder: str | None) -> Tensor:
     """`t` on the pages of a nameless file in `folder`, which take only memory that is spare."""
     if folder is None:
         return t

@@ -59,11 +59,17 @@ class MarlinQTensor(Tensor):
     @staticmethod
     def __new__(
         cls: type[MarlinQTensor],
-        packed: PackedWeight,
-        scheme: Scheme,
+        packed: Any,
+        scheme: Scheme | None = None,
         transposed: bool = False,
         is_slice: bool = False,
+        *,
+        requires_grad: bool = False,
     ) -> MarlinQTensor:
+        if scheme is None:  # accelerate moves a parameter with `type(old)(moved, requires_grad=...)`
+            if not isinstance(packed, MarlinQTensor):
+                raise TypeError("a quantized weight cannot take a dense value; assign a new nn.Parameter")
+            return nn.Parameter(packed, requires_grad)  # type: ignore[return-value]
         n, k, _ = packed.extent.shape
         shape = (k, n) if transposed else (n, k)
         return Tensor._make_wrapper_subclass(
@@ -71,8 +77,16 @@ class MarlinQTensor(Tensor):
         )
 
     def __init__(
-        self, packed: PackedWeight, scheme: Scheme, transposed: bool = False, is_slice: bool = False
+        self,
+        packed: Any,
+        scheme: Scheme | None = None,
+        transposed: bool = False,
+        is_slice: bool = False,
+        *,
+        requires_grad: bool = False,
     ) -> None:
+        if scheme is None:
+            return
         self.packed, self.scheme, self.transposed, self.is_slice = packed, scheme, transposed, is_slice
         self.is_blank = False
         # Tracers find the inner tensors by attribute name.
@@ -159,6 +173,10 @@ class MarlinQTensor(Tensor):
     def element_size(self) -> float:  # type: ignore[override]
         """The mean bytes a weight, so that `numel() * element_size()` is the memory, as tools assume."""
         return self.nbytes / max(self.numel(), 1)
+
+    def data_ptr(self) -> int:
+        """Tools find tied weights by it. It is negative, lest a kernel take the codes for dense values."""
+        return -self.packed.codes.data_ptr()
 
     def share_memory_(self) -> MarlinQTensor:
         for t in parts_of(self).values():

@@ -119,6 +119,11 @@ def _empty_like(w: MarlinQTensor, *, dtype: torch.dtype | None = None, **options
     return blank
 
 
+def _record_stream(w: MarlinQTensor, stream: torch.Stream) -> None:
+    for t in parts_of(w).values():
+        t.record_stream(stream)
+
+
 def _storage_format(w: MarlinQTensor) -> str:
     parts = (f"{name} {t.dtype} {list(t.shape)}" for name, t in parts_of(w).items() if name != "extent")
     kind = f"{'transposed ' * w.transposed}{w.scheme.weight_type} {list(w.shape)}"
@@ -192,6 +197,9 @@ HANDLERS |= {
     aten._to_copy.default: _to_copy,
     aten.empty_like.default: _empty_like,
     aten.copy_.default: _copy_,
+    aten.is_pinned.default: lambda w, *_, **__: w.packed.codes.is_pinned(),
+    aten._pin_memory.default: lambda w, *_, **__: _map_parts(w, Tensor.pin_memory, None),
+    aten.record_stream.default: _record_stream,
 }
 # These use only the dtype and the device, which `extent` has too.
 for _op in aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full:

@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -33,6 +34,7 @@ TWO_RANKS_ONLY = {
     "compiled_code_keeps_schemes_apart",
     "compiled_adapter_pool",
     "data_parallel_peft",
+    "fully_sharded_peft_in_mixed_precision",
     "the_example_in_the_docs",
 }
 
@@ -253,6 +255,53 @@ def assert_gradients_are_averaged(mesh, model, x, output=lambda y: y):
     output(replica(x.chunk(mesh.size())[mesh.get_rank()])).square().mean().backward()
     for w, gradient in zip(trained, expected, strict=True):
         assert_near(w.grad[None], gradient[None])
+
+
+@case
+def fully_sharded_weights_stay_quantized(mesh, folder):
+    """Shards of whole tiles, shards that end inside one, and a shorter last shard."""
+    sizes = 96, 64 * mesh.size(), 100, 71, 96
+    for kind, reshard in zip(KINDS, itertools.cycle([True, False])):
+        layers = [layer(kind, n, k) for k, n in itertools.pairwise(sizes)]
+        model, x = nn.Sequential(nn.Linear(96, 96), *layers), torch.randn(mesh.size(), 96)
+        expected, whole = model(x), [each.weight.dequantize() for each in layers]
+        (gradient,) = torch.autograd.grad(expected.square().mean(), model[0].weight)
+        for module in *layers[:2], model:
+            fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
+        for _ in range(2):
+            model.zero_grad()
+            y = model(x[mesh.get_rank()][None])
+            y.square().mean().backward()
+            assert_near(y, expected[mesh.get_rank()][None])
+            assert_near(model[0].weight.grad.full_tensor()[None], gradient[None])
+        for each, w in zip(layers, whole, strict=True):
+            assert isinstance(each.weight.to_local(), qops.MarlinQTensor)
+            assert torch.equal(each.weight.to_local().dequantize(), w.chunk(mesh.size())[mesh.get_rank()])
+
+
+@case
+def fully_sharded_peft_in_mixed_precision(mesh, folder):
+    import peft
+
+    model, ids = language_model("gpt2"), torch.randint(100, (2, 5))
+    qops.quantize_(model, qops.marlin_int4(search=False))
+    config = peft.LoraConfig(target_modules=["c_fc"], init_lora_weights=False, fan_in_fan_out=True)
+    model = peft.get_peft_model(model, config)
+    twin = copy.deepcopy(model).to(torch.bfloat16)
+    for module in *model.transformer.h, model:
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    for each in model, twin:
+        each(ids, labels=ids).loss.backward()
+    assert isinstance(model.transformer.h[0].attn.c_attn.weight.to_local(), qops.MarlinQTensor)
+    for w, expected in zip(model.parameters(), twin.parameters(), strict=True):
+        if expected.requires_grad:
+            assert torch.equal(w.grad.full_tensor(), expected.grad.float())
+
+
+@case
+def what_fsdp_cannot_shard_is_refused(mesh, folder):
+    with pytest.raises(NotImplementedError, match="none of its 1 channels"):
+        fully_shard(layer(next(iter(KINDS)), 1, 64), mesh=mesh)
 
 
 @case

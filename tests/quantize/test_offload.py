@@ -32,11 +32,19 @@ OFFLOADS = {
     ),
     "a map": lambda model, folder, device: accelerate.dispatch_model(
         model,
-        {"": device, "model.layers.1": "disk", "model.layers.2": "cpu"},
+        places(model, device),
         offload_dir=folder,
         main_device=device,
     ),
 }
+
+
+def places(model, device):
+    """A device map with a block on disk, and one in the CPU's memory."""
+    blocks = [name for name, _ in model.named_modules() if name.rpartition(".")[2].isdigit()]
+    others = {name.rpartition(".")[0] for name in (*model.state_dict(), *dict(model.named_buffers()))}
+    outside = [name for name in others if not name.startswith(tuple(blocks))]
+    return dict.fromkeys(outside, device) | dict(zip(blocks, [device, "disk", "cpu"], strict=True))
 
 
 def fetched(model):
@@ -64,6 +72,53 @@ def test_calibration_gives_an_offloaded_model_the_same_weights(how, device, tmp_
     assert quantize_(model, MIXED, calibration=data) == wanted
     assert [name for name, w in model.named_parameters() if w.is_meta] == on_meta != []
     assert all(torch.equal(w, expected.get_parameter(name).cpu()) for name, w in fetched(model).items())
+
+
+@pytest.mark.parametrize("first", ["offloaded", "quantized"])
+@pytest.mark.parametrize("how", OFFLOADS)
+@torch.no_grad()
+def test_an_offloaded_model_runs_and_saves_quantized(how, first, device, tmp_path):
+    model = language_model("llama", tie_word_embeddings=first == "quantized")
+    ids = torch.randint(100, (2, 5), device=device)
+    expected = copy.deepcopy(model).to(device)
+    quantize_(expected, MIXED)
+    if first == "quantized":
+        model = copy.deepcopy(expected).cpu()
+    OFFLOADS[how](model, tmp_path / "offload", device)
+    quantize_(model, MIXED)
+    for _ in range(2):
+        assert torch.equal(model(ids).logits, expected(ids).logits)
+    assert (w := model.model.layers[1].mlp.down_proj.weight).is_meta and isinstance(w, MarlinQTensor)
+    model.save_pretrained(tmp_path / "saved")
+    assert same_weights(qops.from_pretrained(tmp_path / "saved").model.layers, expected.model.layers.cpu())
+
+
+@pytest.mark.parametrize("folder", ["offload", None])
+@pytest.mark.parametrize("stored", [False, True])
+@torch.no_grad()
+def test_a_device_map_offloads_as_it_loads(stored, folder, device, tmp_path):
+    model, ids = language_model("gpt2"), torch.randint(100, (2, 5), device=device)
+    model.save_pretrained(tmp_path / "float")
+    config = marlin_int4(search=False)
+    quantize_(model.to(device), config)
+    model.save_pretrained(tmp_path / "stored")
+    source = (tmp_path / "stored",) if stored else (tmp_path / "float", config)
+    folder = folder and tmp_path / folder
+    loaded = qops.from_pretrained(*source, device_map=places(model, device), offload_folder=folder)
+    assert (w := loaded.transformer.h[1].mlp.c_fc.weight).is_meta and isinstance(w, MarlinQTensor)
+    assert torch.equal(loaded(ids).logits, model(ids).logits)
+
+
+@pytest.mark.gpu
+def test_a_weight_can_be_pinned_and_sent_on_a_stream():
+    w, stream = MarlinQTensor.from_float(torch.randn(64, 64), marlin_int4()), torch.cuda.Stream()
+    pinned = w.pin_memory()
+    assert pinned.is_pinned() and not w.is_pinned()
+    with torch.cuda.stream(stream):
+        moved = pinned.to("cuda", non_blocking=True)
+    moved.record_stream(torch.cuda.current_stream())
+    stream.synchronize()
+    assert torch.equal(moved.cpu(), w)
 
 
 def test_a_block_is_fetched_once_for_all_batches_and_two_are_held_at_most(monkeypatch):
