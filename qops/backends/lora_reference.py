@@ -70,11 +70,22 @@ def segmented_matmul(
 def segmented_matmul_at(
     y: Tensor, x: Tensor, addresses: Tensor, starts: Tensor, ends: Tensor, layer: int, transposed: bool
 ) -> None:
+    _add_at(y, x, zip(_rows(starts, ends), addresses.tolist(), strict=True), layer, transposed)
+
+
+def indexed_matmul_at(y: Tensor, x: Tensor, addresses: Tensor, slots: Tensor, layer: int) -> None:
+    used = _adapters(addresses, Routing(slots), len(x))
+    _add_at(y, x, ((rows, int(addresses[slot])) for slot, rows in used), layer, False)
+
+
+def _add_at(
+    y: Tensor, x: Tensor, weights: Iterator[tuple[Tensor | slice, int]], layer: int, transposed: bool
+) -> None:
     if not x.is_cpu:
         raise RuntimeError(f"the reference back end cannot read raw addresses on {x.device}")
     n, k = y.shape[1], x.shape[1]
     size = n * k * x.element_size()
-    for rows, address in zip(_rows(starts, ends), addresses.tolist(), strict=True):
+    for rows, address in weights:
         if address and len(x[rows]):
             w = torch.frombuffer((ctypes.c_char * size).from_address(address + layer * size), dtype=x.dtype)
             y[rows] += matmul(x[rows].float(), (w.view(k, n) if transposed else w.view(n, k).T).float())

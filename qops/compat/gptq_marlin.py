@@ -1,4 +1,4 @@
-"""The gptq_marlin calls of SGLang and vLLM."""
+"""The gptq_marlin calls of vLLM 0.11. `qops.compat.vllm` and `qops.compat.sglang` have today's."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qops import ops
-from qops.compat._shared import check_one_device, pack_sorted, write_result
+from qops.compat._shared import check_one_device, check_result, present
 from qops.formats.fields import fields_per_word, unpack_fields
-from qops.formats.gptq_marlin import read_gptq_marlin
-from qops.formats.marlin import permute_scales, tile_codes
-from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, PlainWeight, expect
+from qops.formats.marlin import STEP_K, permute_scales, tile_codes
+from qops.ops.marlin import ForeignWeight, linear_into
+from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, expect
 from qops.tensor import MarlinQTensor, from_plain
 
 __all__ = [
@@ -58,7 +57,7 @@ class scalar_types:
 
 
 # By id: the weight type, and whether it takes zero points.
-_TYPES = {
+_TYPES: dict[int | None, tuple[str, bool]] = {
     scalar_types.uint4.id: ("int4", True),
     scalar_types.uint4b8.id: ("int4", False),
     scalar_types.uint8.id: ("int8", True),
@@ -89,19 +88,12 @@ def gptq_marlin_gemm(
 ) -> Tensor:
     """a [M, K] times the weight, in `c` if that is given. An absent tensor may be None or empty.
 
-    Every call converts the weight; `to_qtensor` does that once. `g_idx` says all that `is_k_full` would, so
-    that flag has no effect, and neither have the workspace and the two reduction flags.
+    `is_k_full=False` says that act-order groups are ragged, and changes only the speed. The workspace and
+    the two reduction flags have no effect.
     """
-    plain, perm = _read(b_q_weight, b_scales, global_scale, b_zeros, g_idx, perm, b_q_type, is_zp_float)
-    if c is not None and c.numel() == 0 and c.shape != (size_m, size_n):
-        c = None
-    check_one_device(a=a, b_q_weight=b_q_weight, c=c)
-    expect("a", a, (size_m, size_k), FLOAT_DTYPES)
-    n, k = plain.codes.shape
-    if (size_n, size_k) != (n, k):
-        raise ValueError(f"size_n and size_k are {size_n} and {size_k}, but the weight has {n} and {k}")
-    y = ops.linear(a if perm is None else a[:, perm], pack_sorted(plain, a.dtype))
-    return y if c is None else write_result("c", c, y)
+    tables = b_scales, global_scale, b_zeros, g_idx, perm
+    w = weight_of(b_q_type, b_q_weight, *tables, None, is_zp_float, is_k_full, paired_rows=True)
+    return multiply(a, c, w, size_m, size_n, size_k)
 
 
 def to_qtensor(
@@ -117,9 +109,20 @@ def to_qtensor(
     is_zp_float: bool = False,
 ) -> MarlinQTensor:
     """Converts the weight arguments of `gptq_marlin_gemm` once, for `F.linear` on `dtype` activations."""
-    plain, perm = _read(b_q_weight, b_scales, global_scale, b_zeros, g_idx, perm, b_q_type, is_zp_float)
-    if perm is not None:
-        stored_at = perm.argsort()
+    tables = b_scales, global_scale, b_zeros, g_idx, perm
+    w = weight_of(b_q_type, b_q_weight, *tables, None, is_zp_float, False, paired_rows=True)
+    check_one_device(
+        b_q_weight=b_q_weight,
+        b_scales=b_scales,
+        global_scale=w.outer_scales,
+        b_zeros=w.zeros,
+        g_idx=w.g_idx,
+        perm=w.perm,
+    )
+    plain = w.read(dtype)
+    w.check_groups()
+    if w.perm is not None:
+        stored_at = w.perm.argsort()
         plain = replace(plain, codes=plain.codes[:, stored_at], group_index=plain.input_groups()[stored_at])
     return from_plain(plain, dtype)
 
@@ -131,7 +134,7 @@ def gptq_marlin_repack(
     count = fields_per_word(b_q_weight, num_bits)
     expect("b_q_weight", b_q_weight, (size_k // count, size_n), (torch.int32,))
     codes = unpack_fields(b_q_weight, num_bits, axis=0).t()
-    if (perm := _present(perm)) is not None:
+    if (perm := present(perm)) is not None:
         expect("perm", perm, (size_k,), (torch.int32, torch.int64))
         codes = codes[:, perm]
     return tile_codes(codes, num_bits)
@@ -151,49 +154,51 @@ def marlin_permute_scales(s: Tensor, size_k: int, size_n: int, group_size: int) 
     return permute_scales(s.reshape(-1, size_n), grouped=group_size != PER_CHANNEL and group_size < size_k)
 
 
-def _present(t: Tensor | None) -> Tensor | None:
-    return None if t is None or t.numel() == 0 else t
-
-
-def _read(
+def weight_of(
+    b_q_type: Any,
     b_q_weight: Tensor,
     b_scales: Tensor,
     global_scale: Tensor | None,
     b_zeros: Tensor | None,
     g_idx: Tensor | None,
     perm: Tensor | None,
-    b_q_type: Any,
+    b_bias: Tensor | None,
     is_zp_float: bool,
-) -> tuple[PlainWeight, Tensor | None]:
-    """The weight in stored order, and the input that each of its columns holds if that is another order."""
-    global_scale, b_zeros, g_idx, perm = map(_present, (global_scale, b_zeros, g_idx, perm))
-    if g_idx is None or perm is None:
-        g_idx = perm = None
-    check_one_device(
-        b_q_weight=b_q_weight,
-        b_scales=b_scales,
-        global_scale=global_scale,
-        b_zeros=b_zeros,
-        g_idx=g_idx,
-        perm=perm,
-    )
-    if getattr(b_q_type, "id", None) not in _TYPES:
+    is_k_full: bool,
+    *,
+    paired_rows: bool,
+) -> ForeignWeight:
+    """The weight among the arguments of any engine's call. The op checks its tensors."""
+    kind = _TYPES.get(getattr(b_q_type, "id", None))
+    if kind is None:
         raise ValueError(
             f"b_q_type is {b_q_type!r}: expected the ScalarType uint4, uint4b8, uint8, uint8b128, "
             "float8_e4m3fn or float4_e2m1f"
         )
-    weight_type, takes_zeros = _TYPES[b_q_type.id]
+    weight_type, takes_zeros = kind
+    global_scale, b_zeros, g_idx, perm, b_bias = map(present, (global_scale, b_zeros, g_idx, perm, b_bias))
     if takes_zeros != (b_zeros is not None):
         raise ValueError(f"uint4 and uint8 weights, and only they, need b_zeros; b_q_type is {b_q_type!r}")
-    plain = read_gptq_marlin(
-        weight_type, b_q_weight, b_scales, global_scale, b_zeros, g_idx, is_zp_float=is_zp_float
-    )
-    expect("perm", perm, plain.codes.shape[1:], (torch.int32, torch.int64))
-    if g_idx is not None and g_idx.is_cpu and not torch.compiler.is_compiling():  # a GPU call must not wait
-        _check_groups(g_idx, len(b_scales))
-    return plain, perm
+    if b_zeros is not None and b_zeros.is_floating_point() != bool(is_zp_float):
+        raise TypeError(f"b_zeros has dtype {b_zeros.dtype}, but is_zp_float is {is_zp_float}")
+    if g_idx is None or perm is None:
+        g_idx = perm = None
+    tables = b_scales, b_zeros, global_scale, perm, g_idx, b_bias
+    return ForeignWeight(weight_type, b_q_weight, *tables, paired_rows, bool(is_k_full))
 
 
-def _check_groups(g_idx: Tensor, count: int) -> None:
-    if g_idx[0] < 0 or g_idx[-1] >= count or (g_idx.diff() < 0).any():
-        raise ValueError(f"g_idx must be sorted, and within the {count} rows of b_scales")
+def multiply(a: Tensor, c: Tensor | None, w: ForeignWeight, size_m: int, size_n: int, size_k: int) -> Tensor:
+    """The rest of any engine's call."""
+    check_one_device(a=a, b_q_weight=w.codes, b_scales=w.scales)
+    expect("a", a, (size_m, size_k), FLOAT_DTYPES)
+    if w.scales is not None and w.codes.ndim == w.scales.ndim == 2:
+        n, k = w.scales.shape[1], STEP_K * w.codes.shape[0]
+        if (size_n, size_k) != (n, k):
+            raise ValueError(f"size_n and size_k are {size_n} and {size_k}, but the weight has {n} and {k}")
+    if c is None or (c.numel() == 0 and c.shape != (size_m, size_n)):
+        c = a.new_empty((size_m, size_n))
+    else:
+        check_one_device(a=a, c=c)
+        check_result("c", c, (size_m, size_n))
+    linear_into(c, a, w)
+    return c

@@ -22,6 +22,7 @@ from qops.ops import a8
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, MIN_GROUP_SIZE, PER_CHANNEL, expect
 
 __all__ = [
+    "check_machete_supports_shape",
     "get_pack_factor",
     "machete_mm",
     "machete_prepack_B",
@@ -30,6 +31,7 @@ __all__ = [
     "machete_wint_mm",
     "pack_rows",
     "quantize_weights",
+    "query_machete_supported_group_size",
 ]
 
 _BITS = {"uint4b8": 4, "uint4": 4, "uint8b128": 8, "uint8": 8}
@@ -63,6 +65,16 @@ def quantize_weights(w: Tensor, group_size: int | None, quant_type: str = "uint4
     else:
         raise ValueError(f"group_size must be positive, -1 or None, got {group_size}")
     return (w / steps.float()).round().clamp(-midpoint, midpoint - 1).int() + midpoint, scales
+
+
+def check_machete_supports_shape(in_features: int | None, out_featrues: int | None) -> bool:
+    """Every shape runs here. The second name is FastDeploy's spelling."""
+    return True
+
+
+def query_machete_supported_group_size(in_features: int) -> int:
+    """The group size that FastDeploy quantizes such a layer with."""
+    return next((size for size in (128, 64) if in_features % size == 0), PER_CHANNEL)
 
 
 def get_pack_factor(num_bits: int) -> int:

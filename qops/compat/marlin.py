@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from qops import ops
-from qops.compat._shared import check_one_device, pack_sorted, write_result
-from qops.formats.marlin import permute_scales, read_marlin, tile_codes
+from qops.compat._shared import check_one_device, check_result
+from qops.formats.marlin import check_marlin, permute_scales, read_marlin, tile_codes
 from qops.layout import PackedWeight, pack, unpack
+from qops.ops.marlin import ForeignWeight, linear_into
 from qops.scheme import FLOAT_DTYPES, expect
 
 __all__ = ["MarlinLinear", "MarlinWeight", "mul"]
@@ -29,12 +30,11 @@ def mul(
     sms: int = -1,
     max_par: int = 16,
 ) -> None:
-    """Writes A [M, K] times the weight into C [M, N]. The arguments after `s` have no effect.
-
-    Every call converts the weight. `MarlinLinear` does that once.
-    """
+    """Writes A [M, K] times the weight into C [M, N]. The arguments after `s` have no effect."""
     check_one_device(A=A, B=B, C=C, s=s)
-    write_result("C", C, ops.linear(A, pack_sorted(read_marlin(B, s), A.dtype)))
+    check_marlin(B, s)
+    check_result("C", C, (*A.shape[:-1], s.shape[1]))
+    linear_into(C, A, ForeignWeight("int4", B, s))
 
 
 @dataclass
@@ -43,6 +43,9 @@ class MarlinWeight:
 
     B: Tensor
     s: Tensor
+
+    def get_linear(self, bias: Tensor | None) -> MarlinLinear:
+        return MarlinLinear(B=self.B, s=self.s, bias=bias)
 
 
 class MarlinLinear(nn.Module):

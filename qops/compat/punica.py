@@ -2,6 +2,7 @@
 
 Segment i is rows `s_start[i]` to `s_end[i]`. `wa_ptr` and `wb_ptr` hold a raw address for each segment, or 0
 for no adapter. B is [layers, R, out], and A is [layers, in, R] as `orient_for_rank` then turns it.
+The BGMV calls take an index for each row, and addresses of A as [layers, R, in] and B as [layers, out, R].
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ MIN_SGMV_RANK = 8
 MIN_RANK_CUSTOM = 16
 MAX_RANK_CUSTOM = 128
 SGMV_BLOCK_SIZE = 16
-BGMV_MAX_RANK = 64
+BGMV_MAX_RANK = 128
 
 __all__ = [
     "BGMV_MAX_RANK",
@@ -35,6 +36,7 @@ __all__ = [
     "lora_b_sgmv_cutlass",
     "orient_for_rank",
     "pad_rank",
+    "pad_to_min_rank",
     "segmented_matmul",
     "use_cutlass_shrink",
 ]
@@ -76,19 +78,28 @@ def lora_b_sgmv_cutlass(
     y: Tensor, v: Tensor, tmp: Tensor | None, wb_ptr: Tensor, s_start: Tensor, s_end: Tensor, layer_idx: int
 ) -> None:
     """Adds v B to each segment of y."""
-    if v.dtype != y.dtype:  # nothing else says how wide the elements behind the addresses are
-        raise TypeError(f"v has dtype {v.dtype}, but y has {y.dtype}")
+    _check_like_y(v, y)
     torch.ops.qops.segmented_matmul_at(y, v, wb_ptr, s_start, s_end, layer_idx, True)
 
 
 def add_lora_a_bgmv(v: Tensor, x: Tensor, wa_T_all: Tensor, indicies: Tensor, layer_idx: int) -> None:
-    """Adds `x[i] @ wa_T_all[indicies[i], layer_idx].T` to row i of v, unless the index is negative."""
-    torch.ops.qops.lora_shrink([v], x, [_layer("wa_T_all", wa_T_all, layer_idx)], indicies)
+    """Adds `x[i] @ A[layer_idx].T` to row i of v, with the A of `indicies[i]`, unless that is negative.
+
+    `wa_T_all` is a vector of addresses, or the stack [adapters, layers, R, in] itself.
+    """
+    if wa_T_all.ndim == 1:
+        torch.ops._qops.indexed_matmul_at(v, x, wa_T_all, indicies, layer_idx)
+    else:
+        torch.ops.qops.lora_shrink([v], x, [_layer("wa_T_all", wa_T_all, layer_idx)], indicies)
 
 
 def add_lora_b_bgmv(y: Tensor, v: Tensor, wb_T_all: Tensor, indicies: Tensor, layer_idx: int) -> None:
-    """Adds `v[i] @ wb_T_all[indicies[i], layer_idx].T` to row i of y, unless the index is negative."""
-    torch.ops.qops.lora_expand([y], [v], [_layer("wb_T_all", wb_T_all, layer_idx)], indicies)
+    """Adds `v[i] @ B[layer_idx].T` to row i of y, as `add_lora_a_bgmv` does for A."""
+    if wb_T_all.ndim == 1:
+        _check_like_y(v, y)
+        torch.ops._qops.indexed_matmul_at(y, v, wb_T_all, indicies, layer_idx)
+    else:
+        torch.ops.qops.lora_expand([y], [v], [_layer("wb_T_all", wb_T_all, layer_idx)], indicies)
 
 
 def segmented_matmul(
@@ -99,9 +110,14 @@ def segmented_matmul(
     torch.ops.qops.segmented_matmul(y, x, list(w), list(b), starts, ends)
 
 
+def _check_like_y(v: Tensor, y: Tensor) -> None:
+    if v.dtype != y.dtype:  # nothing else says how wide the elements behind the addresses are
+        raise TypeError(f"v has dtype {v.dtype}, but y has {y.dtype}")
+
+
 def _layer(name: str, stack: Tensor, layer_idx: int) -> Tensor:
     if stack.ndim != 4:
-        raise ValueError(f"{name} has shape {list(stack.shape)}, expected four dimensions")
+        raise ValueError(f"{name} has shape {list(stack.shape)}, expected addresses or four dimensions")
     if not 0 <= layer_idx < stack.shape[1]:
         raise ValueError(f"layer_idx is {layer_idx}, but {name} has {stack.shape[1]} layers")
     return stack[:, layer_idx]
@@ -118,8 +134,13 @@ def orient_for_rank(t: Tensor, rank: int) -> Tensor:
 
 def pad_rank(t: Tensor, dim: int, world_size: int) -> Tensor:
     """Pads `dim` with zeros up to 8 * world_size, and above that to a multiple of 16."""
-    rank, least = t.shape[dim], MIN_SGMV_RANK * world_size
-    missing = least - rank if rank <= least else -rank % SGMV_BLOCK_SIZE
+    return pad_to_min_rank(t, dim, MIN_SGMV_RANK * world_size)
+
+
+def pad_to_min_rank(t: Tensor, dim: int, min_rank: int) -> Tensor:
+    """Pads `dim` with zeros up to `min_rank`, and above that to a multiple of 16."""
+    rank = t.shape[dim]
+    missing = min_rank - rank if rank <= min_rank else -rank % SGMV_BLOCK_SIZE
     if missing == 0:
         return t
     shape = list(t.shape)

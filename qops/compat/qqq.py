@@ -5,12 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qops.compat._shared import check_one_device, pack_sorted
+from qops.compat._shared import check_one_device, present
 from qops.formats.groups import group_count
 from qops.formats.marlin import STEP_K, permute_scales
-from qops.formats.qqq import read_qqq, tile_fields, untile_fields
-from qops.layout import pack_tokens
-from qops.ops import a8
+from qops.formats.qqq import tile_fields, untile_fields
+from qops.ops.marlin import ForeignWeight, linear_into
 from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, expect
 
 __all__ = ["marlin_qqq_gemm", "marlin_qqq_workspace", "pack_to_marlin_qqq", "unpack_from_marlin_qqq"]
@@ -69,16 +68,15 @@ def marlin_qqq_gemm(
     size_n: int,
     size_k: int,
 ) -> Tensor:
-    """int8 x [M, K] times the weight, and times `s_tok` [M, 1], as float16. `workspace` has no effect.
-
-    Every call converts the weight. `MarlinQTensor.from_qqq` does that once.
-    """
-    check_one_device(x=x, weight_marlin=weight_marlin, s_tok=s_tok)
+    """int8 x [M, K] times the weight, and times `s_tok` [M, 1], as float16. `workspace` has no effect."""
+    s_group = present(s_group)
+    check_one_device(x=x, weight_marlin=weight_marlin, s_tok=s_tok, s_ch=s_ch, s_group=s_group)
     expect("x", x, (size_m, size_k), (torch.int8,))
     expect("s_tok", s_tok, (size_m,) if s_tok.ndim == 1 else (size_m, 1), FLOAT_DTYPES)
     _check_packed("weight_marlin", weight_marlin, size_k, size_n)
-    w = pack_sorted(read_qqq(weight_marlin, s_ch, s_group), torch.float16)
-    return a8.linear_quantized(pack_tokens(x), s_tok.float().flatten(), w)
+    y = x.new_empty((size_m, size_n), dtype=torch.float16)
+    linear_into(y, x, ForeignWeight("qqq", weight_marlin, s_group, None, s_ch), s_tok.float())
+    return y
 
 
 def _is_grouped(k: int, num_bits: int, group_size: int) -> bool:

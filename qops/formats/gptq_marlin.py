@@ -13,6 +13,7 @@ from qops.scheme import FLOAT_DTYPES, WEIGHT_TYPES, PlainWeight, Scheme, expect
 # biases to the scales, which the caller has multiplied by two to these powers.
 _FP8_EXPONENTS = {torch.float16: 8, torch.bfloat16: 120}
 _NVFP4_EXPONENTS = {torch.float16: 7, torch.bfloat16: 119}
+_MX_GROUP = 32
 
 
 def read_gptq_marlin(
@@ -23,11 +24,14 @@ def read_gptq_marlin(
     b_zeros: Tensor | None = None,
     g_idx: Tensor | None = None,
     *,
-    is_zp_float: bool = False,
+    dtype: torch.dtype | None = None,
+    paired_rows: bool = True,
 ) -> PlainWeight:
     """The weight with its inputs in stored order, which is sorted by group. It reads no value on the host.
 
     `weight_type` is "int4", "int8", "fp8" or "fp4"; the group size tells the two FP4 standards apart.
+    `dtype`, that of the activations, says how a float32 `global_scale` was multiplied. `paired_rows` is the
+    order of FP4 scales that vLLM 0.11 has.
     """
     if b_q_weight.ndim != 2 or b_scales.ndim != 2:
         raise ValueError(
@@ -44,20 +48,25 @@ def read_gptq_marlin(
     codes = untile_codes(b_q_weight, kind.bits)
 
     if kind.group_size:
-        scheme, scales = Scheme(weight_type, kind.group_size), _fp4_scales(weight_type, b_scales)
+        scheme, scales = Scheme(weight_type, kind.group_size), _fp4_scales(weight_type, b_scales, paired_rows)
+    elif weight_type == "fp8" and b_scales.element_size() == 1:  # MXFP8
+        expect("b_scales", b_scales, (k // _MX_GROUP, n), (torch.uint8, torch.float8_e8m0fnu))
+        scheme, scales = Scheme("fp8", _MX_GROUP), _scale_bytes(b_scales).view(torch.float8_e8m0fnu).float()
     else:
         expect("b_scales", b_scales, (groups, n), FLOAT_DTYPES)
         scheme, scales = covering_scheme(weight_type, k, groups), permute_scales(b_scales)
         if g_idx is None:
             scheme, g_idx = infer_groups(weight_type, k, scales)
-    if weight_type == "fp8":
-        scales = _undo_exponent("b_scales", scales, _FP8_EXPONENTS)
+        if weight_type == "fp8":
+            scales = _undo_exponent("b_scales", scales, scales.dtype, _FP8_EXPONENTS)
 
     zeros = offsets = channel_scales = None
     if global_scale is not None:
         expect("global_scale", global_scale.flatten(), (1,), FLOAT_DTYPES)
-        channel_scales = _undo_exponent("global_scale", global_scale, _NVFP4_EXPONENTS).flatten().expand(n)
-    if b_zeros is not None and is_zp_float:
+        made_for = dtype if global_scale.dtype == torch.float32 else global_scale.dtype
+        channel_scales = _undo_exponent("global_scale", global_scale.flatten(), made_for, _NVFP4_EXPONENTS)
+        channel_scales = channel_scales.expand(n)
+    if b_zeros is not None and b_zeros.is_floating_point():
         expect("b_zeros", b_zeros, (groups, n), FLOAT_DTYPES)
         offsets = ((kind.midpoint - permute_scales(b_zeros).float()) * scales).t()
     elif b_zeros is not None:
@@ -73,15 +82,22 @@ def _fp4_standard(k: int, groups: int) -> str:
     return "nvfp4" if k == 16 * groups else "mxfp4"
 
 
-def _fp4_scales(weight_type: str, b_scales: Tensor) -> Tensor:
-    """The standard's scale bytes [G, N], from the arrangement of vLLM 0.11."""
-    groups, n = b_scales.shape
-    expect("b_scales", b_scales, (groups, n), (torch.uint8, torch.float8_e4m3fn, torch.float8_e8m0fnu))
-    if groups % 2:
+def _scale_bytes(b_scales: Tensor, paired_rows: bool = False) -> Tensor:
+    """Byte scales [G, N] in the plain order. Of every four, the middle two are stored swapped.
+
+    With `paired_rows`, each two rows are also interleaved in runs of 8.
+    """
+    (groups, n), rows = b_scales.shape, 1 + paired_rows
+    if groups % rows:
         raise ValueError(f"FP4 scales are stored in pairs of rows, but b_scales has {groups}")
-    # Each pair of rows was interleaved in runs of 8, and then the middle two of every four were swapped.
-    stored = b_scales.view(torch.uint8).reshape(groups // 2, n // 8, 2, 2, 2, 2)
-    scales = permute_scales(stored.permute(0, 2, 1, 3, 5, 4).reshape(groups, n), grouped=True)
+    stored = b_scales.view(torch.uint8).reshape(groups // rows, n // 8, rows, 2, 2, 2)
+    return permute_scales(stored.permute(0, 2, 1, 3, 5, 4).reshape(groups, n), grouped=True)
+
+
+def _fp4_scales(weight_type: str, b_scales: Tensor, paired_rows: bool) -> Tensor:
+    """The standard's scale bytes [G, N]."""
+    expect("b_scales", b_scales, b_scales.shape, (torch.uint8, torch.float8_e4m3fn, torch.float8_e8m0fnu))
+    scales = _scale_bytes(b_scales, paired_rows)
     if weight_type == "mxfp4":
         return scales
     # A byte is the exponent and the top 3 mantissa bits of fp16(128 * scale): its exponent is E4M3's plus 15.
@@ -90,6 +106,7 @@ def _fp4_scales(weight_type: str, b_scales: Tensor) -> Tensor:
     return torch.where(exponent > 0, scales - (15 << 3), subnormal.to(torch.uint8))
 
 
-def _undo_exponent(name: str, scales: Tensor, exponents: dict[torch.dtype, int]) -> Tensor:
-    expect(name, scales, scales.shape, tuple(exponents))
-    return scales.float() * 2.0 ** -exponents[scales.dtype]
+def _undo_exponent(name: str, scales: Tensor, dtype: torch.dtype | None, exponents: dict) -> Tensor:
+    if dtype not in exponents:
+        raise TypeError(f"{name} has dtype {scales.dtype}, which leaves open whether it is for fp16 or bf16")
+    return scales.float() * 2.0 ** -exponents[dtype]

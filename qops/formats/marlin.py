@@ -28,14 +28,18 @@ _TO_STORED = {bits: tuple(map(axes.index, range(8))) for bits, axes in _TO_PLAIN
 
 def read_marlin(B: Tensor, s: Tensor) -> PlainWeight:
     """The symmetric int4 weight that Marlin's `B` [K / 16, 2N] and `s` [G, N] hold."""
+    check_marlin(B, s)
+    scheme, group_index = infer_groups("int4", STEP_K * B.shape[0], s)
+    return PlainWeight(scheme, untile_codes(B, 4), permute_scales(s).t(), group_index=group_index)
+
+
+def check_marlin(B: Tensor, s: Tensor) -> None:
     if B.ndim != 2 or s.ndim != 2:
         raise ValueError(f"B and s must be matrices, got {list(B.shape)} and {list(s.shape)}")
     expect("B", B, (B.shape[0], 2 * s.shape[1]), (torch.int32,))
     expect("s", s, s.shape, FLOAT_DTYPES)
     if B.device != s.device:
         raise ValueError(f"B is on {B.device}, but s is on {s.device}")
-    scheme, group_index = infer_groups("int4", STEP_K * B.shape[0], s)
-    return PlainWeight(scheme, untile_codes(B, 4), permute_scales(s).t(), group_index=group_index)
 
 
 def infer_groups(weight_type: str, k: int, scales: Tensor) -> tuple[Scheme, Tensor | None]:

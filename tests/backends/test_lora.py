@@ -216,6 +216,16 @@ def test_segmented_matmul_at_reads_raw_addresses(backend, transposed):
     assert_update(y, old, *_segment_products(x, weights, [slice(4), slice(6, 11)]))
 
 
+@python_backends
+def test_indexed_matmul_at_reads_raw_addresses(backend):
+    stacks = [backend.randn(2, 8, 264), backend.randn(1 + 2 * 264 * 8)[1:].view(2, 8, 264)]
+    addresses = backend.ints(*(t.data_ptr() for t in stacks), 0, dtype=torch.int64)
+    x, old = backend.randn(7, 264), backend.randn(7, 8)
+    slots = backend.ints(1, 0, -1, 0, 2, 3, 1, dtype=torch.int64)  # rows 2, 4 and 5 have no adapter
+    torch.ops._qops.indexed_matmul_at(y := old.clone(), x, addresses, slots, 1)
+    assert_update(y, old, *_segment_products(x, [t[1] for t in stacks], [slice(1, 4, 2), slice(0, 7, 6)]))
+
+
 @gpu_kernels
 @pytest.mark.parametrize("m", [1, 32, 300, 4500])
 def test_the_shapes_of_a_real_model(backend, m):

@@ -155,7 +155,7 @@ def test_the_gemm_traces_once_for_every_batch_size(layer):
         assert_same(compiled(v["x"][:3].clone(), weight), gemm(v["x"][:3], weight))
 
 
-def test_inductor_compiles_the_conversion(layer):
+def test_inductor_compiles_the_gemm(layer):
     v, weight = layer("u4b8_g32_actorder")
     assert_same(traced(gemm, backend="inductor")(v["x"], weight), gemm(v["x"], weight))
 
@@ -188,6 +188,7 @@ def test_the_gemm_in_a_cuda_graph(layer, name):
         ("u4b8_g128", {"b_q_type": "uint4b8"}, "b_q_type is 'uint4b8'"),
         ("u4b8_g128", {"b_q_type": scalar_types.uint4}, "need b_zeros"),
         ("u4b8_g128", {"b_scales": torch.empty(2, 128, device="meta")}, "b_scales is on meta"),
+        ("u4_zp_g64", {"b_zeros": torch.zeros(4, 8, dtype=torch.int32)}, r"b_zeros has shape \[4, 8\]"),
         ("u4_zp_g64", {"b_q_type": scalar_types.uint4b8}, "only they, need b_zeros"),
         ("u4b8_g32_actorder", {"g_idx": torch.arange(256) // 16}, "within the 8 rows"),
         ("u4b8_g32_actorder", {"g_idx": torch.arange(256) % 8}, "must be sorted"),

@@ -10,6 +10,7 @@ from qops.compat.machete import (
     machete_wint_mm,
     pack_rows,
     quantize_weights,
+    query_machete_supported_group_size,
 )
 from tests.compat.calls import assert_product, assert_replays, assert_same, traced
 
@@ -179,3 +180,7 @@ def test_8_bit_activations(device, atype, quant_type, group_size, zero_terms):
     assert machete_wint_mm(*arguments, "float16").dtype == torch.float16
     if group_size == 128:
         assert_same(traced(machete_wint_mm)(*arguments), y)
+
+
+def test_fastdeploys_choice_of_group_size():
+    assert [query_machete_supported_group_size(k) for k in (256, 192, 96)] == [128, 64, -1]

@@ -57,7 +57,7 @@ def test_mul_sees_a_weight_that_was_changed_in_place():
 
 def test_the_layer_adds_its_bias_to_any_leading_shape(device):
     (weight, dense), bias = random_weight(), torch.randn(64).half()
-    layer = copy.deepcopy(MarlinLinear(B=weight.B, s=weight.s, bias=bias)).to(device)
+    layer = copy.deepcopy(weight.get_linear(bias)).to(device)
     x = torch.randn(2, 3, 128).half()
     y = layer(x.to(device)).cpu()
     assert_product(y, torch.cat([x, x.new_ones(2, 3, 1)], -1), torch.cat([dense, bias[None]]))

@@ -47,20 +47,25 @@ def test_sgmv(device, rank):
     torch.testing.assert_close(total, y + 1, rtol=2**-9, atol=2**-9)
 
 
-def test_bgmv(device):
+def addresses(stack):
+    return torch.tensor([t.data_ptr() for t in stack], device=stack.device)
+
+
+@pytest.mark.parametrize("spell", [addresses, torch.clone], ids=["addresses", "stacks"])
+def test_bgmv(device, spell):
     a, b = random(3, LAYERS, 12, K, device=device), random(3, LAYERS, N, 12, device=device)
     x, indices = random(4, K, device=device), torch.tensor([2, -1, 0, 2], device=device)
     v, y = x.new_zeros(4, 12), x.new_zeros(4, N)
     v[1] = y[1] = 7
-    traced(punica.add_lora_a_bgmv)(v, x, a, indices, LAYER)
-    traced(punica.add_lora_b_bgmv)(y, v, b, indicies=indices, layer_idx=LAYER)
+    traced(punica.add_lora_a_bgmv)(v, x, spell(a), indices, LAYER)
+    traced(punica.add_lora_b_bgmv)(y, v, spell(b), indicies=indices, layer_idx=LAYER)
     for row in (0, 2, 3):
         assert_product(v[row], x[row], a[indices[row], LAYER].T)
         assert_product(y[row], v[row], b[indices[row], LAYER].T)
     assert (v[1] == 7).all() and (y[1] == 7).all()
 
     once = v.clone()
-    punica.add_lora_a_bgmv(v, x, a, indices, LAYER)
+    punica.add_lora_a_bgmv(v, x, spell(a), indices, LAYER)
     torch.testing.assert_close(v[0], 2 * once[0], rtol=2**-9, atol=1e-4)
     with pytest.raises(ValueError, match="layer_idx is 3, but wa_T_all has 3 layers"):
         punica.add_lora_a_bgmv(v, x, a, indices, LAYERS)
@@ -86,6 +91,20 @@ def test_sgmv_can_be_captured():
         return y
 
     assert_replays(call, random(30, K, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_bgmv_can_be_captured():
+    a, b = random(3, LAYERS, 16, K, device="cuda"), random(3, LAYERS, N, 16, device="cuda")
+    wa_ptr, wb_ptr, indices = addresses(a), addresses(b), torch.tensor([2, -1, 0, 2], device="cuda")
+
+    def call(x):
+        v, y = x.new_zeros(4, 16), x.new_zeros(4, N)
+        punica.add_lora_a_bgmv(v, x, wa_ptr, indices, LAYER)
+        punica.add_lora_b_bgmv(y, v, wb_ptr, indices, LAYER)
+        return y
+
+    assert_replays(call, random(4, K, device="cuda"))
 
 
 @pytest.mark.parametrize(

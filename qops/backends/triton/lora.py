@@ -285,3 +285,9 @@ def segmented_matmul_at(
     n, k = y.shape[1], x.shape[1]
     strides, offset = (0, 1, n) if transposed else (0, k, 1), layer * n * k * x.element_size()
     _launch(y, x, addresses.contiguous(), (None, starts, ends), w_strides=strides, w_offset=offset)
+
+
+def indexed_matmul_at(y: Tensor, x: Tensor, addresses: Tensor, slots: Tensor, layer: int) -> None:
+    n, k = y.shape[1], x.shape[1]
+    offset = layer * n * k * x.element_size()
+    _launch(y, x, addresses.contiguous(), (slots, None, None), w_strides=(0, k, 1), w_offset=offset)
