@@ -37,6 +37,8 @@ _MODEL_DEFAULTS = {  # of --model, --contenders, --cases and --modes
     ),
     "cpu": ("smollm2-135m", "bf16,qops,qops-head8", "decode-1,decode-8,prefill-128,quantize", "eager"),
 }
+# Random weights and tokens leave calibration little to gain, so the check allows for luck.
+_ERROR_ALLOWED = 1.05
 _CPU_SCHEMES = ("int4", "int4-sym", "int8", "fp8", "nvfp4", "mxfp4")
 
 
@@ -351,3 +353,39 @@ def lora_decode(
         f"{batch} adapters of rank {rank}": outcome.mixed_ms,
     }.items():
         print(f"{label:<28}{ms:8.3f} ms ({ms - outcome.bare_ms:+.3f})")
+
+
+def calibration(
+    model: options.ShapeOption = "llama-3-8b",
+    blocks: Annotated[int, typer.Option(min=2, help="Decoder layers to run. The rest are scaled.")] = 2,
+    sequences: Annotated[int, typer.Option(min=1, help="Each is a batch of its own.")] = 128,
+    window: Annotated[int, typer.Option(min=1, help="Tokens in a sequence.")] = 2048,
+    scheme: Annotated[str, typer.Option(help=f"One of {options.SCHEME_NAMES}.")] = "int4",
+    group_size: options.GroupSizeOption = None,
+    offload: Annotated[bool, typer.Option("--offload", help="Keep the model in the CPU's memory.")] = False,
+    dtype: options.DtypeOption = None,
+    device: options.DeviceOption = None,
+) -> None:
+    """Measure the time and peak memory of calibrated quantization, on a few blocks with random weights."""
+    from qops.bench.calibration import measure  # transformers is an extra
+
+    target, sizes = options.use_device(device), model_named(model)
+    config, activations = options.config_named(scheme, group_size), options.dtype_on(target, dtype)
+    if blocks > sizes.num_hidden_layers:
+        raise ValueError(f"{model} has only {sizes.num_hidden_layers} blocks, got --blocks {blocks}")
+    outcome = measure(sizes, blocks, config, (sequences, window), target, activations, offload)
+
+    costs = {f"{blocks}, measured": outcome.measured, f"{sizes.num_hidden_layers}, scaled": outcome.whole}
+    lines = [
+        [label, f"{seconds:.1f}", "-" if peak is None else f"{peak / 1e9:.2f}"]
+        for label, (seconds, peak) in costs.items()
+    ]
+    print(
+        f"{model}, {scheme}, {sequences} x {window} tokens, "
+        f"{str(activations).removeprefix('torch.')}, {options.device_name(target)}"
+        f"{', from the CPU' * offload}\n\n"
+        f"{markdown(['Blocks', 'Seconds', 'Peak GB'], lines)}\n\n"
+        f"Output error: {outcome.error:.4f}, and {outcome.uncalibrated_error:.4f} without calibration."
+    )
+    if not outcome.error <= _ERROR_ALLOWED * outcome.uncalibrated_error:
+        raise RuntimeError("calibration made the result worse")

@@ -72,6 +72,8 @@ class Decoder:
         """The float32 logits, [rows, vocabulary]."""
         with _changed(self.changes + (self._compiling(cache, compiled) if compiled else [])):
             given = {self.keyword: cache, "use_cache": True, "return_dict": True}
+            # Without a mask, some models look for padding on the host.
+            given["attention_mask"] = torch.ones_like(tokens)
             return self.forward(input_ids=tokens, position_ids=positions, **given).logits[:, -1].float()
 
     def _compiling(self, cache: Rings, compiled: Callable) -> list[_Change]:

@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Protocol, runtime_checkable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.utils.weak import WeakIdRef
 
 from qops import ops
@@ -27,6 +28,19 @@ from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, PlainWeight, Scheme
 HANDLERS: dict[Any, Callable] = {}  # by ATen op; `handlers` fills it
 ON_NEW_WEIGHT: list[Callable[[], None]] = []
 _PARTS = PackedWeight._fields[:-1]  # the fields that hold tensors
+_linear_directly = torch.ops._qops.linear.default._op
+
+
+def _is_observed() -> bool:
+    """Whether autograd, autocast, a transform or a tracer may want a say in a call."""
+    return (
+        torch.is_grad_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
 
 
 class UnsupportedError(NotImplementedError):
@@ -97,6 +111,8 @@ class MarlinQTensor(Tensor):
             list(names),
             (scheme.weight_type, scheme.group_size, scheme.activations, transposed, names),
         )
+        is_plain = type(packed.codes) is Tensor and not transposed and not scheme.activations
+        self._direct_dtype = packed.extent.dtype if is_plain and packed.codes.is_cuda else None
         for callback in ON_NEW_WEIGHT:
             callback()
 
@@ -246,6 +262,14 @@ class MarlinQTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and len(args) == 3 and not kwargs:
+            # Eager decoding is bound by the host, so its usual call goes straight to the CUDA library.
+            x, w, bias = args
+            if type(x) is Tensor and type(w) is cls and x.dtype is w._direct_dtype and not _is_observed():
+                try:
+                    return _linear_directly(x, *w.packed, bias, None)
+                except (RuntimeError, ValueError):
+                    pass  # the long way serves more, and explains the rest
         kwargs = kwargs or {}
         if func is F.linear and "out" not in kwargs:
             return linear(*args, **kwargs)

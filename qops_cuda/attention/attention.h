@@ -11,6 +11,7 @@ constexpr int kMaxWarps = 8;
 constexpr int kMaxCluster = 8;
 constexpr int kMaxSplit = 32;
 constexpr int kMaxDim = 256;
+constexpr int kSharedLimit = 92 << 10;  // of the 99 KB that all have from sm_80 on, after the static part
 
 // The new token's queries, keys or values. Strides count vectors of 16 bytes.
 struct Heads {
@@ -43,14 +44,13 @@ struct Step {
 struct Plan {
   int warps, split;
   bool clustered;
-  bool releases_early;  // whether DRAM has time for the next kernel's prefetch
+  int shared_bytes;
   float4* shares;
 };
 
-// Overrides, for tests and sweeps. 0 leaves the choice to the plan.
+// Overrides, for tests and sweeps. Zeros leave the choice to the plan.
 struct Tuning {
   int warps = 0, split = 0;
-  int release = 0;  // 1 is early, and 2 late
 };
 
 Plan make_plan(const Step& step, int sms, bool has_clusters, const Tuning& forced);

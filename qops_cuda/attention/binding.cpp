@@ -117,6 +117,6 @@ STABLE_TORCH_LIBRARY_IMPL(_qops, CUDA, library) { library.impl("attend", &attend
 }  // namespace qops::attention
 
 // Overrides the plan in this thread, for tests and sweeps.
-extern "C" [[gnu::visibility("default")]] void qops_force_attention_plan(int warps, int split, int release) {
-  qops::attention::forced_plan = {warps, split, release};
+extern "C" [[gnu::visibility("default")]] void qops_force_attention_plan(int warps, int split) {
+  qops::attention::forced_plan = {warps, split};
 }

@@ -11,8 +11,7 @@
 namespace qops::attention {
 namespace {
 
-constexpr int kSharedLimit = 99 << 10;  // the least from sm_80 on
-constexpr int kPrefetchTiles = 2;       // for each warp
+constexpr int kPrefetchTiles = 2;  // for each warp
 
 // The new token's heads, ready for use. Dimensions past the head's are zeros.
 template <int kDim>
@@ -212,7 +211,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     }
   }
   ptx::wait_for_previous_kernel();
-  if (plan.releases_early) ptx::release_next_kernel();
+  ptx::release_next_kernel();
 
   const int2 span = ptx::load_fresh(step.spans + seat.row);
   Walk<T, kDim> walk(step.keys + cache, step.values + cache, step.dim);
@@ -232,7 +231,6 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1)
     walk.accumulate();
     if (i + pace < window.count) walk.load_values(window, i + pace);
   }
-  ptx::release_next_kernel();
   walk.store(shares + warp * seat.heads * step.share_size(), seat.heads);
   __syncthreads();
 #if __CUDA_ARCH__ >= 900
@@ -258,10 +256,9 @@ void launch_for(const Step& step, const Plan& plan, Queue queue) {
     if (step.dim > kDim) return launch_for<T, 2 * kDim>(step, plan, queue);
   }
   const int units = step.rows * step.kv_heads, cluster = plan.clustered ? plan.split : 1;
-  const int shares = (plan.warps + plan.clustered * plan.split) * std::min(step.group, kHeadTile);
   Shape shape = pass_over_tokens(dim3(units * step.head_tiles(), plan.split), plan.warps * 32);
-  shape.shared_bytes = shares * step.share_size() * sizeof(float4), shape.cluster = cluster;
-  launch<attend<T, kDim>, kSharedLimit - 8192>(shape, queue, step, plan);
+  shape.shared_bytes = plan.shared_bytes, shape.cluster = cluster;
+  launch<attend<T, kDim>, kSharedLimit>(shape, queue, step, plan);
   if (cluster < plan.split)
     launch<join_shares<T>>(pass_over_tokens(units * step.group, step.dim / 4), queue, step, plan);
 }

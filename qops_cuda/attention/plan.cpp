@@ -8,15 +8,17 @@ namespace qops::attention {
 Plan make_plan(const Step& step, int sms, bool has_clusters, const Tuning& forced) {
   const int units = step.rows * step.kv_heads * step.head_tiles();
   const int tiles = ceil_div(step.capacity, kPositionTile);
-  Plan plan{.warps = 4 * units > 3 * sms && units < 3 * sms / 2 ? kMaxWarps : 4};
-  if (forced.warps) plan.warps = forced.warps;
+  // Eight warps on each SM keep DRAM busy. A second kernel pays only where a cluster's warps would loop long.
+  Plan plan{.split = std::clamp(sms / units, 1, std::min(ceil_div(tiles, 4), kMaxSplit))};
+  if (has_clusters && tiles <= 8 * kMaxCluster * kMaxWarps) plan.split = std::min(plan.split, kMaxCluster);
+  plan.warps = units > sms || tiles <= 4 * plan.split ? 4 : kMaxWarps;
+  if (forced.warps) plan.warps = forced.warps, plan.split = forced.split;
 
-  // Eight warps on each SM keep DRAM busy. A second kernel pays only where a cluster's warps would loop.
-  plan.split = std::clamp(8 * sms / plan.warps / units, 1, ceil_div(tiles, plan.warps));
-  if (has_clusters && tiles <= 8 * kMaxCluster * plan.warps) plan.split = std::min(plan.split, kMaxCluster);
-  plan.split = forced.split ? forced.split : std::min(plan.split, kMaxSplit);
-  plan.clustered = has_clusters && plan.split > 1 && plan.split <= kMaxCluster;
-  plan.releases_early = forced.release ? forced.release == 1 : int64_t{units} * tiles <= 16 * sms;
+  // Shared memory has a share for each warp, and in a cluster for each CTA.
+  const int share_bytes = std::min(step.group, kHeadTile) * step.share_size() * sizeof(float4);
+  plan.clustered = has_clusters && plan.split > 1 && plan.split <= kMaxCluster &&
+                   (plan.warps + plan.split) * share_bytes <= kSharedLimit;
+  plan.shared_bytes = (plan.warps + plan.clustered * plan.split) * share_bytes;
   return plan;
 }
 

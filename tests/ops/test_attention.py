@@ -108,11 +108,11 @@ def test_random_cases(device, dtype, settings):
 
 @contextlib.contextmanager
 def plan(warps, split):
-    cuda.library().qops_force_attention_plan(warps, split, 0)
+    cuda.library().qops_force_attention_plan(warps, split)
     try:
         yield
     finally:
-        cuda.library().qops_force_attention_plan(0, 0, 0)
+        cuda.library().qops_force_attention_plan(0, 0)
 
 
 @pytest.mark.gpu
@@ -153,9 +153,10 @@ def test_schema_and_fake(device):
     torch.library.opcheck(attend, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
-def test_a_wrong_shape_is_named_and_nothing_is_written(device):
+def test_a_wrong_shape_is_refused_and_nothing_is_written(device):
     (q, k, v, keys, *rest), *_ = case(device, torch.bfloat16, [(0, 3)])
     before = keys.nan_to_num()
-    with pytest.raises((ValueError, RuntimeError), match="v has"):
+    # The stable ABI passes on neither the type nor the text of an error in Python.
+    with pytest.raises(ValueError, match="v has") if device == "cpu" else pytest.raises(RuntimeError):
         attend(q, k, v[:, :1], keys, *rest)
     assert torch.equal(keys.nan_to_num(), before)
