@@ -14,6 +14,11 @@ MAX_LABELS = 2**20
 MAX_SIZE = 2**30
 MAX_BUFFER_BYTES = 2**32
 
+# Calibration data that has no length, and so perhaps no end; and a line of a JSON Lines file.
+MAX_STREAM_BATCHES = 2**16
+MAX_STREAM_BYTES = 2**32
+MAX_RECORD_CHARACTERS = 2**27
+
 
 def check_features(name: str, n: int, k: int) -> None:
     if n > MAX_FEATURES or k > MAX_FEATURES:

@@ -33,8 +33,13 @@ def read_config(path_or_id: str, hub_options: dict[str, Any] | None = None, **op
             validate_repo_id(path_or_id)
         except ValueError:
             raise FileNotFoundError(f"there is no folder {path_or_id}, nor is that a hub id") from None
-    elif not Path(path_or_id, "config.json").exists():
-        recover(Path(path_or_id))  # a save may have been killed as it exchanged the files
+    elif not os.path.isdir(path_or_id):
+        raise ValueError(f"{path_or_id} is a file, and a checkpoint is a folder: name the one that holds it")
+    elif not (file := Path(path_or_id, hub_options.get("subfolder") or "", "config.json")).exists():
+        recover(file.parent)  # a save may have been killed as it exchanged the files
+        if not file.exists():
+            is_adapter = file.with_name("adapter_config.json").exists()
+            raise ValueError(f"{file.parent} has no config.json{': it holds an adapter' * is_adapter}")
     try:
         config, _ = PreTrainedConfig.get_config_dict(path_or_id, **hub_options)
     except (OSError, TypeError, RecursionError) as error:

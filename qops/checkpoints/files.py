@@ -24,6 +24,7 @@ _USUAL_NAMES = (
     utils.WEIGHTS_NAME,
     utils.WEIGHTS_INDEX_NAME,
 )
+_SHARD = re.compile(r"(.+)-\d{5}-of-(?P<count>\d{5})(\.safetensors|\.bin)")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,15 @@ class Source:
                     raise ValueError(f"{where} is no index: it needs the objects metadata and weight_map")
                 for shard in {repr(shard): shard for shard in shards.values()}.values():  # each file once
                     check_inside(where, shard)
+
+    def check_shards(self) -> None:
+        """Without their index, loaders find no weights, or take one shard for all."""
+        folder = Path(self.path_or_id, self.hub_options.get("subfolder") or "")
+        files = [path.name for path in folder.glob("*")]
+        shards = sorted(name for name in files if (m := _SHARD.fullmatch(name)) and int(m["count"]) > 1)
+        if shards and not any(name in _USUAL_NAMES or name.endswith(".index.json") for name in files):
+            index = _SHARD.sub(r"\1\3.index.json", shards[0])
+            raise ValueError(f"{folder} has shards, such as {shards[0]}, but not their index, {index}")
 
     def unusual_weights_file(self, base_name: str | None, markers: Collection[str]) -> str | None:
         """The safetensors file or index with tensors named in `markers`, if no file has a usual name."""

@@ -47,6 +47,8 @@ def load(
     kept |= {name: kwargs[name] for name in ("trust_remote_code", "code_revision") if name in kwargs}
     model_config, kwargs = read_config(path_or_id, source.hub_options, return_unused_kwargs=True, **kwargs)
 
+    if not (weights_file or kwargs.get("variant") or hasattr(model_config, "transformers_weights")):
+        source.check_shards()
     dialect = None
     if found := _take_settings(model_config, source):
         where, settings = found

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from qops.checkpoints.stand_in import ResizeTokenEmbeddings, has_quantized_head
 from qops.integrations import allow_disk_offload
 from qops.integrations.ddp import exempt_quantized_weights
 from qops.tensor import MarlinQTensor
@@ -21,6 +22,8 @@ def adopt(model: nn.Module) -> None:
 
         if any(isinstance(w, MarlinQTensor) for w in module.parameters()):
             module.save_pretrained = SavePretrained(module)
+            if has_quantized_head(module):
+                module.resize_token_embeddings = ResizeTokenEmbeddings(module)
 
 
 def mark_smoothed(model: nn.Module) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import json
 import os
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,29 +19,15 @@ from qops.checkpoints import contents
 from qops.checkpoints.dialects import WRITERS
 from qops.checkpoints.dialects.dialect import Writer
 from qops.checkpoints.staging import staging
+from qops.checkpoints.stand_in import StandIn, twin_of
 from qops.formats import qqq
 from qops.quantize.layers import is_conv1d, is_linear
 from qops.quantize.offload import whole_state
 from qops.tensor import MarlinQTensor, to_plain
 
 
-class SavePretrained:
-    """Stands in one model's attributes, in front of its class's `save_pretrained`.
-
-    transformers' own hook for saving is given no options, and must edit the live config.
-    """
-
-    def __init__(self, model: Any) -> None:
-        # A strong reference would be a cycle, and keep the weights until the next garbage collection. But in
-        # `from_pretrained(...).save_pretrained(...)` the model is gone before the call: then its twin serves.
-        self.model, self.twin = weakref.ref(model), _twin(model)
-
-    def __getstate__(self) -> tuple:
-        return self.model(), self.twin
-
-    def __setstate__(self, state: tuple) -> None:
-        model, self.twin = state
-        self.model = weakref.ref(self.twin if model is None else model)
+class SavePretrained(StandIn):
+    """transformers' own hook for saving is given no options, and must edit the live config."""
 
     def __call__(
         self,
@@ -60,8 +45,7 @@ class SavePretrained:
         """
         if format is not None and format not in WRITERS:
             raise ValueError(f"unknown format {format!r}: expected one of {', '.join(sorted(WRITERS))}")
-        model = self.model()
-        model = _twin(self.twin if model is None else model)
+        model = twin_of(self.owner())
         model.config, model.hf_quantizer = copy.deepcopy(model.config), None
         for config in (model.config, model.config.get_text_config()):
             vars(config).pop("quantization_config", None)
@@ -105,13 +89,6 @@ def _default_format(state: dict[str, Tensor]) -> str:
         for w in weights
     )
     return "qqq" if all(native) else "compressed-tensors"
-
-
-def _twin(model: Any) -> Any:
-    """A model with the same layers, whose attributes can be set without touching `model`."""
-    twin = copy.copy(model)
-    vars(twin).pop("save_pretrained", None)
-    return twin
 
 
 def _encode(model: Any, state: dict[str, Tensor], writer: Writer, rename: bool) -> dict[str, Tensor]:

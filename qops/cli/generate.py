@@ -10,7 +10,7 @@ import typer
 
 import qops
 from qops.backends import dispatch
-from qops.cli import options
+from qops.cli import options, text
 from qops.lora.peft import read_adapter
 
 
@@ -34,16 +34,15 @@ def generate(
     device: options.DeviceOption = None,
 ) -> None:
     """Quantize a language model and stream its answer, then show its size and speed."""
-    from transformers import AutoTokenizer  # an extra
-
-    from qops.checkpoints.claims import read_config
+    from qops.checkpoints.claims import read_config  # transformers is an extra
     from qops.checkpoints.loading import AlreadyQuantizedError
     from qops.generation.stream import encode, room_for_answer, stream
 
     target = options.use_device(device)
     configs = options.configs_named(scheme, group_size, head)
     architecture = read_config(model)
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer = text.tokenizer_of(model)
+    text.check_characters(prompt, "the prompt")
     inputs = encode(tokenizer, prompt, chat)
     max_new_tokens = room_for_answer(architecture, inputs, max_new_tokens)
     adapters = list(dict.fromkeys(adapter or ()))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qops import limits
 
 
 class Batch(NamedTuple):
@@ -34,6 +37,8 @@ def read_batches(calibration: Iterable[Any], device: torch.device | None = None)
     """Reads the iterable once. A lone tensor or dict is one batch."""
     if isinstance(calibration, Tensor | Mapping):
         calibration = [calibration]
+    if isinstance(calibration, Iterable) and not _has_length(calibration):
+        calibration = _bounded(calibration)
     if not isinstance(calibration, Iterable):
         raise TypeError(f"calibration must be an iterable of model inputs, got {type(calibration).__name__}")
     batches = [batch for index, item in enumerate(calibration) if (batch := _batch(item, index, device))]
@@ -59,3 +64,25 @@ def _batch(item: Any, index: int, device: torch.device | None) -> Batch | None:
     if not any(t.numel() for t in tensors) or (padding is not None and padding.all()):
         return None
     return Batch(args, kwargs, padding if padding is not None and padding.any() else None, device)
+
+
+def _has_length(items: Any) -> bool:
+    """A DataLoader over a stream has a `__len__` that raises."""
+    with contextlib.suppress(TypeError):
+        return len(items) >= 0
+    return False
+
+
+def _bounded(items: Iterable[Any]) -> Iterator[Any]:
+    """All batches are kept, so a stream without an end would take all memory."""
+    size = 0
+    for count, item in enumerate(items, 1):
+        leaves = tree_leaves(dict(item) if isinstance(item, Mapping) else item)
+        size += sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+        if count > limits.MAX_STREAM_BATCHES or size > limits.MAX_STREAM_BYTES:
+            raise ValueError(
+                f"the calibration data has not ended after {count:,} batches and {size:,} bytes; the limits "
+                f"are {limits.MAX_STREAM_BATCHES:,} and {limits.MAX_STREAM_BYTES:,}. Pass a list, or cut it "
+                "with itertools.islice"
+            )
+        yield item

@@ -28,6 +28,7 @@ from qops.tensor import from_plain
 _EMBEDDING = "an embedding shares its weight, so it is rounded to nearest"
 _UNREACHED = "the data never reached it, so it is rounded to nearest"
 _TOO_FEW = f"it saw under {MIN_TOKENS} distinct tokens, so it is rounded to nearest"
+_FAINT = "its inputs are too small to square in float32, so it is rounded to nearest"
 _SINGULAR = "its Hessian was singular, and is damped: more varied data would do better"
 
 
@@ -52,7 +53,7 @@ def calibrate(
                 f"Calibration stopped with {len(job.pending)} layers to go. The model is unchanged."
             )
         raise
-    if starved := [name for name, note in job.notes.items() if note in (_UNREACHED, _TOO_FEW)]:
+    if starved := [name for name, note in job.notes.items() if note in (_UNREACHED, _TOO_FEW, _FAINT)]:
         warnings.warn(
             f"{len(starved)} of {len(layers)} layers could not be calibrated, "
             f"such as {starved[0]!r}: {job.notes[starved[0]]}",
@@ -123,8 +124,8 @@ class _Job:
 
     def _solve(self, input: Input) -> None:
         hessian, names = input.hessian, {layer.name for layer in input.layers}
-        if hessian.tokens < MIN_TOKENS:
-            self._round(_TOO_FEW, lambda layer: layer.name in names)
+        if (is_few := hessian.tokens < MIN_TOKENS) or hessian.is_faint():
+            self._round(_TOO_FEW if is_few else _FAINT, lambda layer: layer.name in names)
             return
         for layer in input.layers:
             self.smoothed[layer.name] = (layer.module, "weight") in self.latest
@@ -144,7 +145,7 @@ class _Job:
     def _round(self, why: str, applies: Callable[[Layer], bool]) -> None:
         for layer in list(filter(applies, self.pending.values())):
             self.notes[layer.name] = why
-            self._keep(layer, layer.config.quantize(self._weight(layer)), runs=why == _TOO_FEW)
+            self._keep(layer, layer.config.quantize(self._weight(layer)), runs=why in (_TOO_FEW, _FAINT))
 
     def _weight(self, layer: Layer) -> Tensor:
         slot = layer.module, "weight"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ _PANELS = 8
 # The damping that even ample data gets, and the tokens that the belief in equal inputs counts for.
 _MIN_DAMPING = 0.01
 _PRIOR_TOKENS = 16
+_DAMPINGS = 12  # each ten times the last. From K on, the diagonal dominates
+_MIN_ENERGY = 1e-30  # below it, a token's products are close to float32's underflow
 
 
 class Factor(NamedTuple):
@@ -62,6 +65,9 @@ class Hessian:
     def is_finite(self) -> bool:
         return bool(self.sums.diagonal().isfinite().all())
 
+    def is_faint(self) -> bool:
+        return bool(self.sums.diagonal().max() < _MIN_ENERGY)
+
     def is_singular(self) -> bool:
         """Whether that is plain to see: there are fewer tokens than inputs, or an input is always zero."""
         return self.tokens < len(self.sums) or not self.sums.diagonal().all()
@@ -71,7 +77,7 @@ class Hessian:
 
     def importance(self, scales: Tensor | float = 1) -> Tensor:
         """The diagonal for inputs divided by `scales`, pulled towards a constant where the tokens are few."""
-        energy = self.sums.diagonal() / scales**2
+        energy = self.sums.diagonal() / self._unit() / scales**2
         typical = energy.sqrt().mean().square()  # the plain mean would follow a few huge inputs
         return energy + typical * (_MIN_DAMPING + _PRIOR_TOKENS / self.tokens)
 
@@ -87,13 +93,18 @@ class Hessian:
         diagonal, order = self.importance().sort(stable=True)
         damped = self.sums.tril().add_(self.sums.tril(-1).T)
         damped = damped.index_select(0, order)
-        damped = damped.index_select(1, order)
-        while True:
+        damped = damped.index_select(1, order).div_(self._unit())
+        for _ in range(_DAMPINGS):
             damped.diagonal().copy_(diagonal * (1 + damping))
             lower, failed = torch.linalg.cholesky_ex(damped)
             if not failed:
                 return Factor(order, lower.div_(lower.diagonal().clone()))
             damping *= 10  # float32's own errors outweighed it
+        raise ValueError("no damping makes the Hessian of the calibration data positive definite")
+
+    def _unit(self) -> float:
+        """1, or an even power of two that keeps extreme sums clear of float32's ends and rounds nothing."""
+        return 2.0 ** (32 * int((math.frexp(self.sums.diagonal().max().item())[1] - 1) / 32))
 
     def _share_of_chance(self) -> float:
         """How much of the inputs' squared correlation independent inputs would show too."""

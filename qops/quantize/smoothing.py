@@ -45,6 +45,8 @@ def smooth(stage: Stage, tied: set[nn.Module]) -> Edits:
             continue
         if input.hessian.tokens < MIN_TOKENS or _channels(source) != len(input.hessian.sums):
             continue
+        if input.hessian.is_faint():
+            continue
         if not (source in own_layers if is_linear(source) else stage.contains(source)):
             continue
         if tied.intersection((source, *takers)):

@@ -64,7 +64,10 @@ class Stage:
         for input in self.inputs:
             if not input.hessian.is_finite():
                 name = input.layers[0].name
-                raise ValueError(f"on the calibration data, the input of layer {name!r} is not finite")
+                raise ValueError(
+                    f"on the calibration data, the input of layer {name!r} is not finite, "
+                    "or too large to square in float32"
+                )
 
     def outcome(self, batch: int) -> Any:
         """All that the stage can affect: the block's output and arguments, or else the model's output."""

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -48,3 +49,31 @@ def test_debug_shows_the_traceback(run, monkeypatch):
     monkeypatch.setenv("QOPS_DEBUG", "1")
     with pytest.raises(ValueError, match="no device 'tpu'"):
         run("bench", "--device", "tpu")
+
+
+@pytest.mark.parametrize("command", ["quantize", "eval", "generate"])
+def test_what_is_wrong_with_a_folder_is_named(refused, folder, tmp_path, command):
+    def error(model):
+        text = tmp_path / "text"
+        text.write_text("w1 w2 w3")
+        arguments = {
+            "quantize": (model, tmp_path / "out", "--calibration", text),
+            "eval": (model, "--text", text),
+            "generate": ("w1", "--model", model, "-n", 1),
+        }
+        return refused(command, *arguments[command], "--device", "cpu")
+
+    model = shutil.copytree(folder, tmp_path / "model")
+    for name in "model.safetensors", "config.json":
+        assert f"{model / name} is a file, and a checkpoint is a folder" in error(model / name)
+    assert f"{tmp_path} has no config.json" in error(tmp_path)
+    (model / "model.safetensors").rename(model / "model-00001-of-00002.safetensors")
+    assert "but not their index, model.safetensors.index.json" in error(model)
+    (model / "tokenizer.json").write_text("{")
+    assert f"{model} has no tokenizer that loads from" in error(model)
+    (model / "tokenizer.json").unlink()
+    (model / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
+    assert "has tokenizer_config.json, but no vocabulary" in error(model)
+    (model / "tokenizer_config.json").unlink()
+    assert f"{model} has no tokenizer" in error(model)
+    assert not (tmp_path / "out").exists()

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import warnings
 
 import pytest
@@ -8,7 +9,7 @@ from expecttest import assert_expected_inline
 from torch import nn
 
 import qops
-from qops import MarlinQTensor, marlin_int4, marlin_int8, quantize_
+from qops import MarlinQTensor, limits, marlin_int4, marlin_int8, quantize_
 from qops.quantize import stage
 from qops.quantize.hessian import Hessian
 from tests.quantize.test_gptq import CONFIGS, correlated
@@ -244,6 +245,27 @@ def test_little_data_is_no_worse_than_none(tokens, repeats):
     assert (
         error_ratio(layer, marlin_int4(), [torch.randn(tokens, 256)] * repeats, torch.randn(512, 256)) < 1.005
     )
+
+
+@pytest.mark.parametrize("config", [qops.marlin_int4(), qops.qqq_w4a8()], ids=["int4", "qqq"])
+def test_inputs_of_any_size_calibrate_alike_or_say_why_not(config):
+    model, x = nn.Sequential(nn.Linear(128, 16)), torch.randn(600, 128) @ torch.randn(128, 128) / 11
+    usual = quantized(model, config, [x])
+    for power in -50, 58:
+        assert same_weights(quantized(model, config, [x * 2.0**power]), usual)
+    for size in 1e-20, 1e-25:
+        with pytest.warns(UserWarning, match="too small to square"):
+            assert same_weights(quantized(model, config, [x * size]), quantized(model, config, None))
+
+
+@pytest.mark.parametrize("batch", [torch.empty(0, K), torch.ones(200, K)], ids=["batches", "bytes"])
+def test_data_without_an_end_is_refused(batch, monkeypatch):
+    (
+        monkeypatch.setattr(limits, "MAX_STREAM_BATCHES", 50),
+        monkeypatch.setattr(limits, "MAX_STREAM_BYTES", 1000),
+    )
+    with pytest.raises(ValueError, match=f"has not ended after {1 if len(batch) else 51} batches"):
+        quantized(Tower(blocks=1), qops.marlin_int4(), itertools.repeat(batch))
 
 
 @pytest.mark.parametrize("x", [torch.randn(5, K), torch.ones(500, K), torch.zeros(500, K)])

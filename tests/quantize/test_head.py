@@ -8,6 +8,7 @@ from torch import nn
 import qops
 from qops import MarlinQTensor, marlin_int4, marlin_int8
 from tests.quantize.test_model import language_model
+from tests.support import writer
 
 WITH_HEAD = {"lm_head": marlin_int8(), "*": marlin_int4()}
 
@@ -78,3 +79,23 @@ def test_a_tie_holds_where_the_checkpoint_stores_both_weights(tmp_path):
     loaded = qops.from_pretrained(tmp_path, WITH_HEAD)
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
     assert isinstance(loaded.lm_head.weight, MarlinQTensor)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("tokens", "mean_resizing"), [(104, True), (104, False), (80, True)])
+def test_resizing_works_or_changes_nothing(tied, tokens, mean_resizing):
+    model, ids = writer.tiny(dtype=torch.float32, tie_word_embeddings=tied), torch.arange(9)[None]
+    qops.quantize_(model, WITH_HEAD)
+    model, before = copy.deepcopy(model), model(ids).logits
+    if tied or (tokens > 96 and mean_resizing):
+        with pytest.raises(NotImplementedError, match="resize the embeddings before quantizing"):
+            model.resize_token_embeddings(tokens, mean_resizing=mean_resizing)
+        tokens = 96
+    else:
+        with pytest.warns(UserWarning, match="left the head in float"):
+            model.resize_token_embeddings(tokens, mean_resizing=mean_resizing)
+    embedding, after = model.get_input_embeddings(), model(ids).logits
+    assert {model.config.vocab_size, embedding.num_embeddings, len(embedding.weight), after.shape[-1]} == {
+        tokens
+    }
+    torch.testing.assert_close(after[..., :80], before[..., :80])
