@@ -68,7 +68,7 @@ def pypi_requirements() -> list[str]:
 
 
 def _release(package: metadata.Distribution | None) -> tuple[int, ...] | None:
-    return package and tuple(map(int, package.version.split(".")[:2]))
+    return tuple(map(int, package.version.split(".")[:2])) if package else None
 
 
 def of_pypi(home: Path) -> str:
@@ -92,10 +92,10 @@ def of_pypi(home: Path) -> str:
                 links[home.joinpath(*file.parts[2:])] = Path(file.locate())
     links[home / "lib64"] = home / "lib"
     links[home / "lib/libcudart.so"] = next(
-        file for link, file in links.items() if link.match("libcudart.so.*")
+        target for link, target in links.items() if link.match("libcudart.so.*")
     )
-    for link, file in links.items():
+    for link, target in links.items():
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
-        link.symlink_to(file)
+        link.symlink_to(target)
     return str(home / "bin/nvcc")
