@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from qops.backends import libraries
+from qops.backends.switch import Switch
 
 LIBRARY_NAME = "libqops_cuda.so"
 LOOPS = ("wgmma", "mma")  # best first; the position is the loop's number in qops_cuda/gemm/gemm.h
 _BEST_LOOP, _NO_LOOP = -1, -2
-_UNTUNED = (-1,) * 6  # a `Tuning` of qops_cuda/gemm/plan/plan.h
+_UNTUNED: tuple[int, ...] = (-1,) * 6  # a `Tuning` of qops_cuda/gemm/plan/plan.h
 
 
 @functools.cache
@@ -96,17 +98,28 @@ def tuning(
 ) -> Iterator[None]:
     """Overrides the cost model in this thread, as `Tuning` in qops_cuda/gemm/plan/plan.h says.
 
-    A tile is one of `tile_names()`, or its position in the list of the loop that runs.
+    A tile is one of `tile_names()`, or its position in the list of the loop that runs. Blocks may
+    overlap. Only this thread can reset the library: a block that ends in another counts until its next one.
     """
     lib = library()
     if isinstance(lib, str):
         raise RuntimeError(lib)
     index = tile_names().index(tile) if isinstance(tile, str) else tile
-    lib.qops_set_tuning(_ints(index, split, stages, prefetch, pair, channel_tiles))
-    try:
+    with _tunings.switch.set((index, split, stages, prefetch, pair, channel_tiles)):
         yield
-    finally:
-        lib.qops_set_tuning(_ints(*_UNTUNED))
+
+
+class _Tunings(threading.local):
+    def __init__(self) -> None:
+        self.switch = Switch(_UNTUNED, functools.partial(_tune, threading.get_ident()))
+
+
+def _tune(thread: int, values: tuple[int, ...]) -> None:
+    if thread == threading.get_ident() and not isinstance(lib := library(), str):
+        lib.qops_set_tuning(_ints(*values))
+
+
+_tunings = _Tunings()
 
 
 def describe_plan(loop: str, m: int, n: int, k: int, clusters: Sequence[int]) -> str:

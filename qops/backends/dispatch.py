@@ -14,6 +14,7 @@ from types import ModuleType
 import torch
 
 from qops.backends import cpu_kernel, cuda, invariance
+from qops.backends.switch import Switch
 
 BACKENDS = (*cuda.LOOPS, "triton", "cpu", "reference")  # best first
 _forced: str | None = None
@@ -25,21 +26,18 @@ def backend(name: str) -> Iterator[None]:
 
     `name` is "wgmma", "mma", "cuda" (the better of those two), "triton", "cpu" or "reference". A call that
     the back end cannot serve raises, but Triton stands in for the W4A8 schemes that a CUDA loop lacks.
-    Compiled code follows the choice; a captured CUDA graph keeps its own.
+    Compiled code follows the choice; a captured CUDA graph keeps its own. Where blocks overlap, the newest
+    that is still open decides.
     """
-    global _forced
     if name != "cuda" and name not in BACKENDS:
         raise ValueError(f"unknown back end {name!r}: expected one of cuda, {', '.join(BACKENDS)}")
-    previous, _forced = _forced, name
-    _tell_libraries()
-    try:
+    with _backend.set(name):
         yield
-    finally:
-        _forced = previous
-        _tell_libraries()
 
 
-def _tell_libraries() -> None:
+def _force(name: str | None) -> None:
+    global _forced
+    _forced = name
     cuda.force(None if _forced == "cuda" else _forced)
     cpu_kernel.configure(enabled=_forced in (None, "cpu"))
 
@@ -48,16 +46,19 @@ def _tell_libraries() -> None:
 def batch_invariant() -> Iterator[None]:
     """Makes the bits of a row's result independent of the other rows, of their number and of its place.
 
-    It holds for the GEMM and LoRA ops in the whole process, and costs speed at small batches. Compiled code
-    follows it; a captured CUDA graph keeps the mode in which it was captured.
+    It holds for the GEMM and LoRA ops in the whole process, while any such block is open, and costs speed at
+    small batches. Compiled code follows it; a captured CUDA graph keeps the mode in which it was captured.
     """
-    previous, invariance.required = invariance.required, True
-    cuda.set_batch_invariant(True)
-    try:
+    with _invariance.set(True):
         yield
-    finally:
-        invariance.required = previous
-        cuda.set_batch_invariant(previous)
+
+
+def _require_invariance(required: bool) -> None:
+    invariance.required = required
+    cuda.set_batch_invariant(required)
+
+
+_backend, _invariance = Switch[str | None](None, _force), Switch(False, _require_invariance)
 
 
 def obstacle(name: str, device: torch.device) -> str | None:

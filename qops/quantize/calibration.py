@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qops.backends.switch import Switch
 from qops.quantize import gptq
 from qops.quantize.batches import read_batches
 from qops.quantize.edits import Edits, commit, trying
@@ -64,6 +65,16 @@ def calibrate(
     return job.smoothed, {layer.name: job.notes[layer.name] for layer in layers if layer.name in job.notes}
 
 
+def _force_eager(forced: bool) -> None:
+    _stance.close()
+    if forced:
+        _stance.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+# The stance is the whole process's, and two threads may calibrate at once.
+_stance, _eager = contextlib.ExitStack(), Switch(False, _force_eager)
+
+
 @contextlib.contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     """No dropout, no updates of running statistics, and no compilation of our hooks."""
@@ -71,7 +82,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     may_compile = "torch._dynamo" in sys.modules
     try:
         model.eval()
-        with torch.compiler.set_stance("force_eager") if may_compile else contextlib.nullcontext():
+        with _eager.set(True) if may_compile else contextlib.nullcontext():
             yield
     finally:
         for module, mode in modes.items():

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterator
 
 from qops.backends import libraries
+from qops.backends.switch import Switch
 
 LIBRARY_NAME = "libqops_cpu.so"
 PYTORCH = "pytorch"  # qops/backends/cpu.py, which needs no library
@@ -60,11 +61,14 @@ def configure(enabled: bool | None = None) -> None:
 @contextlib.contextmanager
 def forced(path: str) -> Iterator[None]:
     """Makes the cpu back end take one of `PATHS` in the whole process, for tests and benchmarks."""
-    global _forced
-    previous, _forced = _forced, check(path)
-    configure()
-    try:
+    with _path.set(check(path)):
         yield
-    finally:
-        _forced = previous
-        configure()
+
+
+def _force(path: str | None) -> None:
+    global _forced
+    _forced = path
+    configure()
+
+
+_path = Switch[str | None](None, _force)
