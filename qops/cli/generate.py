@@ -11,7 +11,7 @@ import typer
 import qops
 from qops.backends import dispatch
 from qops.cli import options, text
-from qops.lora.peft import read_adapter
+from qops.lora.peft import read_adapter, renaming
 
 
 def generate(
@@ -58,6 +58,7 @@ def generate(
         network = qops.from_pretrained(model, dtype=activations, device_map=target)
 
     if adapters:
+        layers = set(map(renaming(network), layers))
         if strays := sorted(layers - dict(network.named_modules()).keys()):
             raise ValueError(f"an adapter is for another model: {model} has no layer {strays[0]}")
         pool = qops.lora.AdapterPool(network, len(adapters), rank, layers=lambda _, name: name in layers)

@@ -130,20 +130,19 @@ class _ExpandInputs(Override):
     method = "_expand_inputs_for_generation"
 
     def run(self, expand_size: int = 1, *args: Any, **kwargs: Any) -> Any:
-        self.routes.set(self.routes.slots, copies=expand_size)
+        self.routes.repeat(expand_size)
         cls = type(self.module)  # in some releases it is a static method
         expand = self.previous or inspect.getattr_static(cls, self.method).__get__(self.module, cls)
         return expand(expand_size, *args, **kwargs)
 
 
 class _Generate(Override):
-    """Undoes `_ExpandInputs`."""
+    """Gives the call a block of its own, so that `_ExpandInputs` changes nothing for anyone else."""
 
     method = "generate"
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        # transformers gives a custom loop no streamer, so that of qops.generate brings its own.
+        streamer = kwargs.get("streamer", getattr(kwargs.get("custom_generate"), "streamer", None))
+        with self.routes.generating(streamer):
             return self.base(*args, **kwargs)
-        finally:
-            if self.routes.copies > 1:
-                self.routes.set(self.routes.slots)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 
 from qops.lora.override import Override
 from qops.lora.peft import Update
-from qops.lora.routes import Routes, buffer
+from qops.lora.routes import Routes
+from qops.lora.tables import buffer
+from qops.lora.towers import Tower
 from qops.quantize.layers import is_conv1d
 from qops.tensor import MarlinQTensor
 
@@ -73,11 +76,9 @@ class Layer(Override):
             return self.group.adapt([self], input, [self.base(input, *args, **kwargs)])[0]
         return self.group.output(self, input)
 
-    def rescale(self, y: Tensor, slots: Tensor) -> None:
+    def rescale(self, y: Tensor, slots: Tensor, is_replayed: bool) -> None:
         """DoRA's step. Code that will be replayed always takes it, since a DoRA adapter may yet be loaded."""
-        if self.excess is None:
-            return
-        if torch.compiler.is_compiling() or self.dora_slots or (y.is_cuda and _is_capturing(y.device)):
+        if self.excess is not None and (is_replayed or self.dora_slots):
             excess = self.excess[_spread(slots, y.ndim - 1)]
             bias = self.held_bias()
             y.addcmul_(y if bias is None else y - bias.detach(), excess)
@@ -133,6 +134,8 @@ class Group:
     every update. Each of the others takes its result if it is indeed given that tensor, or else runs alone.
     """
 
+    tower: Tower | None = None  # the groups that 0.1.0 pickled have none
+
     def __init__(
         self,
         modules: dict[str, Any],
@@ -141,9 +144,10 @@ class Group:
         max_rank: int,
         dora: bool,
         kind: type[Layer],
+        tower: Tower | None,
     ) -> None:
         device = next(iter(modules.values())).weight.device
-        self.routes = routes
+        self.routes, self.tower = routes, tower
         self.ranks = buffer(len(modules), slots, dtype=torch.int32, device=device)
         self.scales = buffer(len(modules), slots, dtype=torch.float32, device=device)
         self.layers: list[Layer] = []
@@ -158,17 +162,18 @@ class Group:
 
     def reset(self, may_run_ahead: bool) -> None:
         self.may_run_ahead = may_run_ahead
-        self.ahead: tuple[tuple[int, Tensor, Tensor], ...] = ()  # a layer's index, input and output
+        self.ahead: tuple[tuple[int, int, Tensor, Tensor], ...] = ()  # a layer, a thread, input and output
 
     def output(self, layer: Layer, x: Tensor) -> Tensor:
         if self.may_run_ahead:
             self.may_run_ahead = False
             ys = self.adapt(self.layers, x, [each.base(x) for each in self.layers])
-            self.ahead = tuple((i, x, y) for i, y in enumerate(ys) if i != layer.index)
+            thread = _thread()
+            self.ahead = tuple([(i, thread, x, y) for i, y in enumerate(ys) if i != layer.index])
             return ys[layer.index]
-        for index, source, y in self.ahead:
-            if index == layer.index and source is x:
-                self.ahead = tuple(entry for entry in self.ahead if entry[0] != index)
+        for index, thread, source, y in self.ahead:
+            if index == layer.index and source is x and thread == _thread():
+                self.ahead = tuple([entry for entry in self.ahead if entry[0] != index])
                 return y
         return self.adapt([layer], x, [layer.base(x)])[0]
 
@@ -180,20 +185,24 @@ class Group:
                 f"{first.name} has moved to {ys[0].device}, but its adapters are on {first.a.device}: "
                 "close() the pool and make another"
             )
-        self.routes.check(ys[0], first.name)
-        if not torch.compiler.is_compiling():
+        table, compiling = self.routes.table(), torch.compiler.is_compiling()
+        if self.tower is None:
+            table.mix.check(ys[0], first.name)
+        else:
+            self.tower.check(table.mix, ys[0], first.name)
+        if not compiling:
             if is_sharded(ys[0]):
                 raise ValueError(
                     f"{first.name} was sharded after its pool was made: close() it and make another"
                 )
-            if self.routes.idle and ys[0].is_cpu:  # on a GPU, this call may be captured, or warm up for that
+            if table.mix.idle and ys[0].is_cpu:  # on a GPU, this call may be captured, or warm up for that
                 return ys
             for y in ys:
-                if y.requires_grad and not self.routes.idle:
+                if y.requires_grad and not table.mix.idle:
                     y.register_hook(_refuse_gradient)
 
-        slots, outputs = self.routes.of(ys[0]), [y.detach() for y in ys]
-        x = x.detach().to(slots.device)
+        slots, outputs = table.of(ys[0], self.tower is not None), [y.detach() for y in ys]
+        x = x.detach() if x.device == slots.device else x.detach().to(slots.device)
         if all(y.dtype == first.a.dtype for y in ys):
             self._add(layers, x, outputs, slots)
         else:  # under autocast, or after the model was cast
@@ -202,7 +211,7 @@ class Group:
             for y, update in zip(outputs, updates, strict=True):
                 y.add_(update)
         for layer, y in zip(layers, outputs, strict=True):
-            layer.rescale(y, slots)
+            layer.rescale(y, slots, compiling or table is self.routes.replayed)
         return ys
 
     def _add(self, layers: Sequence[Layer], x: Tensor, ys: list[Tensor], slots: Tensor) -> None:
@@ -213,7 +222,8 @@ class Group:
         if first.is_embedding:
             torch.ops.qops.lora_expand(ys, [first.a.mT[_spread(slots, x.ndim), x]], b, slots, ranks, scales)
         else:
-            torch.ops.qops.lora(ys, x.to(first.a.dtype), a, b, slots, ranks, scales)
+            x = x if x.dtype == first.a.dtype else x.to(first.a.dtype)
+            torch.ops.qops.lora(ys, x, a, b, slots, ranks, scales)
 
 
 class Parent(Override):
@@ -238,9 +248,9 @@ def _spread(slots: Tensor, ndim: int) -> Tensor:
     return slots[(..., *[None] * (ndim - slots.ndim))]
 
 
-def _is_capturing(device: torch.device) -> bool:
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+def _thread() -> int:
+    """Two threads may give a layer the same tensor, each with its own adapters."""
+    return 0 if torch.compiler.is_dynamo_compiling() else threading.get_ident()
 
 
 def _refuse_gradient(_: Tensor) -> NoReturn:

@@ -1,10 +1,10 @@
-"""Reads an adapter as PEFT saves it. Nothing here knows of a model."""
+"""Reads an adapter as PEFT saves it."""
 
 from __future__ import annotations
 
-import json
+import functools
 import math
-import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qops.formats.pickles import load_tensors
-from qops.formats.rules import Rules
 from qops.limits import MAX_RANK
+from qops.lora import settings
 
 _CONFIG, _SAFETENSORS, _PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _PREFIX = "base_model.model."
@@ -29,14 +29,8 @@ _ROLES = {
     ".lora_magnitude_vector.weight": "magnitude",
     ".base_layer.weight": "weight",
     ".base_layer.bias": "bias",
+    ".bias": "bias",  # of a layer that is not adapted
 }
-
-# PEFT turns on each of its variants with a `use_*` or a `*_config`, so the ones to come are refused too.
-_UNSUPPORTED = re.compile(
-    r"(?!use_(dora|rslora)$)use_.*|(?!(eva|loftq|corda|runtime)_config$).*_config|modules_to_save|lora_bias"
-    r"|layer_replication|trainable_token_indices|target_parameters|alora_invocation_tokens"
-)
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
@@ -53,30 +47,80 @@ class Update:
 class Adapter:
     updates: dict[str, Update]  # by the layer's name
     base: dict[str, Tensor]  # the copies of the model's own parameters that PEFT saves for some layers
-    fan_in_fan_out: bool
+    trains_biases: bool  # whether those among `base` were trained
+    left_out: list[str]  # what the file holds, and its config does not select
 
 
-def read_adapter(path_or_id: str, subfolder: str = "", revision: str | None = None) -> Adapter:
+def read_adapter(
+    path_or_id: str, subfolder: str = "", revision: str | None = None, model: nn.Module | None = None
+) -> Adapter:
+    """The adapter as PEFT would apply it to `model`. With none, it is every layer, named as in the file."""
     folder = _folder(path_or_id, subfolder, revision)
-    config = _read_config(folder / _CONFIG)
+    config = settings.read_config(folder / _CONFIG)
+    trains_biases = config["bias"] not in ("none", None)
+    rename, selects = (
+        (renaming(model), settings.selection(config, model)) if model is not None else (str, None)
+    )
+    modules = [name for name, _ in model.named_modules(remove_duplicate=False)] if model is not None else []
+    if whole := next((name for name in modules if settings.saved_whole(config, name)), None):
+        raise ValueError(
+            f"it sets modules_to_save, which is not supported, and that names the model's {whole}"
+        )
+
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    base = {}
+    base, left_out = {}, set()
     for key, t in _read_tensors(folder).items():
+        if settings.saved_whole(config, key):
+            left_out.add(key.removeprefix(_PREFIX).rpartition(".")[0])
+            continue
         suffix = next((suffix for suffix in _ROLES if key.endswith(suffix)), None)
-        if suffix is None:
+        if suffix is None or (suffix == ".bias" and not trains_biases):
             raise ValueError(f"its tensor {key!r} is no part of a LoRA layer")
         if not t.is_floating_point():
             raise ValueError(f"its tensor {key!r} has dtype {t.dtype}, expected floats")
-        name, role = key.removeprefix(_PREFIX).removesuffix(suffix), _ROLES[suffix]
-        if role in ("weight", "bias"):
+        name, role = rename(key.removeprefix(_PREFIX).removesuffix(suffix)), _ROLES[suffix]
+        if suffix != ".bias" and selects and not selects(name):
+            left_out.add(name)
+        elif role in ("weight", "bias"):
             base[f"{name}.{role}"] = t
-        else:
-            layers[name][role] = t
+        elif layers[name].setdefault(role, t) is not t:
+            raise ValueError(f"its tensor {key!r} is a second copy for {name}")
+    if not layers and left_out:
+        raise ValueError(
+            f"its target_modules, exclude_modules and layers_to_transform select none of its {len(left_out)} "
+            f"layers, such as {min(left_out)}"
+        )
     if not layers:
         raise ValueError(f"{folder} holds no LoRA factors")
-    ranks, alphas = _by_layer(config, "rank_pattern", "r"), _by_layer(config, "alpha_pattern", "lora_alpha")
+    if config["bias"] == "all" and model is not None:
+        biases = [name for name, _ in model.named_parameters() if name.endswith(".bias")]
+        if biases and base.keys().isdisjoint(biases):
+            raise ValueError(
+                f"it sets bias to 'all', but has none of the model's biases, such as {biases[0]}"
+            )
+    ranks = settings.by_layer(config, "rank_pattern", "r")
+    alphas = settings.by_layer(config, "alpha_pattern", "lora_alpha")
     updates = {name: _update(name, tensors, config, ranks, alphas) for name, tensors in layers.items()}
-    return Adapter(updates, base, bool(config.get("fan_in_fan_out")))
+    return Adapter(updates, base, trains_biases, sorted(left_out))
+
+
+def renaming(model: Any) -> Callable[[str], str]:
+    """A layer's name in `model`, given the one that it had under an earlier release of transformers."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None or not isinstance(model, modeling.PreTrainedModel):
+        return str
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    from qops.checkpoints.plan import KeyMap
+
+    names = dict(model.named_modules(remove_duplicate=False))
+    keys = functools.cache(lambda: KeyMap(model, get_model_conversion_mapping(model)))
+
+    def rename(name: str) -> str:
+        new = name if name in names else keys().renamed(f"{name}.weight").removesuffix(".weight")
+        return new if new in names else name
+
+    return rename
 
 
 def _folder(path_or_id: str, subfolder: str, revision: str | None) -> Path:
@@ -90,24 +134,6 @@ def _folder(path_or_id: str, subfolder: str, revision: str | None) -> Path:
         except (OSError, ValueError) as error:
             raise ValueError(f"it is not a folder, and the hub did not serve it: {error}") from None
     return root / subfolder
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path} cannot be read as JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} holds a {type(config).__name__}, expected an object")
-    for key, value in config.items():
-        if (
-            (key == "peft_type" and value != "LORA")
-            or (key == "bias" and value not in ("none", None))
-            or (key == "init_lora_weights" and str(value).lower().startswith(_CHANGES_THE_BASE))
-            or (value and _UNSUPPORTED.fullmatch(key))
-        ):
-            raise ValueError(f"it sets {key} to {value!r}, which is not supported")
-    return config
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -145,21 +171,3 @@ def _update(
     if not isinstance(alpha, int | float) or not abs(alpha) <= torch.finfo(torch.float32).max:
         raise ValueError(f"lora_alpha is {alpha!r} for {name}, expected a number")
     return Update(a, b, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), magnitude)
-
-
-def _by_layer(config: dict[str, Any], option: str, default: str) -> Callable[[str], Any]:
-    """The first key of `config[option]` that matches a name, or a tail of it after a dot, decides."""
-    patterns = config.get(option) or {}
-    try:
-        rules = Rules(
-            (key if re.fullmatch(r"[\w.]+", key) else re.compile(rf"(.*\.)?({key})$"), value)
-            for key, value in patterns.items()
-        )
-    except (AttributeError, re.error):
-        raise ValueError(f"{option} is {patterns!r}, expected regular expressions as keys") from None
-
-    def value(name: str) -> Any:
-        tails = (name[i + 1 :] for i, letter in enumerate(name) if letter == ".")
-        return rules.get([name], config.get(default), tails)
-
-    return value

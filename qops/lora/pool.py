@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -16,12 +15,12 @@ from tqdm import tqdm
 
 from qops.checkpoints.marks import is_smoothed
 from qops.limits import MAX_RANK, MAX_SLOTS
-from qops.lora import attach
+from qops.lora import attach, towers
 from qops.lora.layers import Group, Layer, Tenant, dense, is_quantized
 from qops.lora.override import overrides
 from qops.lora.peft import Adapter, read_adapter
-from qops.lora.routes import NO_SLOT, Routes
-from qops.quantize.layers import is_conv1d
+from qops.lora.routes import Routes
+from qops.lora.tables import NO_SLOT, Mix
 
 _pools: weakref.WeakSet[AdapterPool] = weakref.WeakSet()
 
@@ -60,17 +59,17 @@ class AdapterPool:
         modules = attach.choose(self._model, layers)
 
         attach.detach(self._model)  # what a dropped pool left, or what came along with a copy of the model
-        self._routes: Routes = Routes({module.weight.device for module in modules.values()})
+        apart = towers.find(self._model, modules)
+        self._routes: Routes = Routes({module.weight.device for module in modules.values()}, bool(apart))
         self._groups = [
-            Group(group, self._routes, slots, max_rank, dora, attach.kind_of(group))
+            Group(group, self._routes, slots, max_rank, dora, attach.kind_of(group), apart.get(min(group)))
             for group in attach.siblings(modules)
         ]
         self._layers = {layer.name: layer for group in self._groups for layer in group.layers}
         self._slots, self._max_rank = slots, max_rank
         self._loaded: dict[str, int] = {}
-        self._blocks: dict[object, list[int]] = {}  # the slots of each open `use`, innermost last
-        self._lock = threading.RLock()  # over those two
-        self._turn = threading.RLock()  # held through a `use`, since there is one routing for all threads
+        self._in_towers: set[int] = set()  # the slots whose adapters reach a tower
+        self._lock = self._routes.lock
         attach.attach(self._model, self._groups, self._routes)
         _pools.add(self)
 
@@ -82,7 +81,7 @@ class AdapterPool:
     @property
     def nbytes(self) -> int:
         """All the memory that the pool holds, which is the same whether it is full or empty."""
-        return sum(g.nbytes for g in self._groups) + sum(t.nbytes for t in self._routes.tables.values())
+        return sum(g.nbytes for g in self._groups) + self._routes.nbytes
 
     def __repr__(self) -> str:
         return (
@@ -99,9 +98,16 @@ class AdapterPool:
             raise TypeError(f"an adapter's name must be a string, got {name!r}")
         self._free_slot(name)  # before any download
         try:
-            tenants = self._admit(read_adapter(os.fspath(path), subfolder, revision))
+            adapter = read_adapter(os.fspath(path), subfolder, revision, self._model)
+            tenants = self._admit(adapter)
         except ValueError as error:
             raise ValueError(f"cannot load {name!r} from {path}: {error}") from None
+        if adapter.left_out:
+            warnings.warn(
+                f"{name!r} has tensors for {len(adapter.left_out)} layers that its config does not select in "
+                f"this model, such as {adapter.left_out[0]}. They are left out, as in PEFT",
+                stacklevel=3,
+            )
         if is_smoothed(self._model):
             warnings.warn(
                 f"the model was smoothed, so {name!r} fits only if it was trained on this very model. "
@@ -116,13 +122,15 @@ class AdapterPool:
             except BaseException:
                 self._clear(slot)
                 raise
+            if any(layer.group.tower for layer in tenants):
+                self._in_towers.add(slot)
             self._loaded[name] = slot
 
     def unload(self, name: str) -> None:
         """Erases an adapter and frees its slot. It must not be in use."""
         with self._lock:
             slot = self._slot_of(name)
-            if any(slot in slots for slots in self._blocks.values()):
+            if any(slot in (use.mix.slots or ()) for use in self._routes.blocks.uses):
                 raise ValueError(f"{name!r} is in use, so it cannot be unloaded")
             self._clear(slot)
             del self._loaded[name]
@@ -131,28 +139,28 @@ class AdapterPool:
     def use(self, names: Iterable[str | None]) -> Iterator[None]:
         """Gives sequence i of each batch the adapter `names[i]`, or none for None.
 
-        Blocks nest. While one thread is in a block, another thread's `use` waits.
+        That holds for the code inside the block, and for no other thread, task or generator. Blocks nest,
+        and may end in any order. Threads take turns at them: see docs/guide/lora.md.
         """
         if isinstance(names, str) or not isinstance(names, Iterable):
             raise TypeError(f"expected a list with a name or None for each sequence, got {names!r}")
-        block = object()
-        with self._turn:
-            with self._lock:
-                self._check_ready()
-                slots = [NO_SLOT if name is None else self._slot_of(name) for name in names]
-                self._routes.set(slots)
-                self._blocks[block] = slots
-            try:
-                yield
-            finally:
-                with self._lock:
-                    del self._blocks[block]
-                    self._routes.set(next(reversed(self._blocks.values()), None))
+        names = list(names)
+        self._check_ready()
+
+        def choose() -> Mix:
+            self._check_ready()
+            return Mix([NO_SLOT if name is None else self._slot_of(name) for name in names], self._in_towers)
+
+        block = self._routes.enter(choose)
+        try:
+            yield
+        finally:
+            self._routes.leave(block)
 
     def close(self) -> None:
         """Gives the model back as it was, and frees the memory. Graphs captured with the pool die with it."""
         with self._lock:
-            if self._blocks:
+            if self._routes.blocks.uses:
                 raise ValueError("the pool is in use, so it cannot be closed")
             if self._groups:
                 attach.detach(self._model)
@@ -187,6 +195,7 @@ class AdapterPool:
     def _clear(self, slot: int) -> None:
         for layer in self._layers.values():
             layer.clear(slot)
+        self._in_towers.discard(slot)
 
     def _admit(self, adapter: Adapter) -> dict[Layer, Tenant]:
         if strays := [name for name in adapter.updates if name not in self._layers]:
@@ -196,11 +205,12 @@ class AdapterPool:
                 f"it adapts {strays[0]}, which {cause}; {len(strays)} layers are unmatched in all"
             )
         tenants = {self._layers[name]: self._layers[name].admit(u) for name, u in adapter.updates.items()}
-        if adapter.fan_in_fan_out and not any(is_conv1d(layer.module) for layer in tenants):
-            raise ValueError("it sets fan_in_fan_out, but adapts no Conv1D layer")
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
         for key, saved in adapter.base.items():
-            if key not in parameters or not _is_copy(saved, parameters[key]):
+            if adapter.trains_biases and key.endswith(".bias"):
+                if key not in parameters or not _is_same(saved, dense(parameters[key])):
+                    raise ValueError(f"it sets bias and has changed {key}, which is not supported")
+            elif key not in parameters or not _is_copy(saved, parameters[key]):
                 raise ValueError(f"it brings its own {key} (saved as base_layer), which is not the model's")
         return tenants
 
@@ -210,9 +220,23 @@ def routing_of(model: nn.Module) -> Callable[[], contextlib.AbstractContextManag
 
     Within a context that the result gives, the device tables hold the caller's routing, and keep it.
     """
-    found = {override.routes for override in overrides(model)}
-    pool = next((pool for pool in _pools if pool._routes in found), None)
-    return None if pool is None else lambda: pool._lock
+    found = sorted({override.routes for override in overrides(model)}, key=id)  # one order for the locks
+    if len(found) <= 1:
+        return found[0].held if found else None
+
+    @contextlib.contextmanager
+    def held() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for routes in found:
+                stack.enter_context(routes.held())
+            yield
+
+    return held
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    """Whether one is the other, cast to its dtype."""
+    return torch.equal(a.to(b), b) or torch.equal(b.to(a), a)
 
 
 def _is_copy(saved: Tensor, w: Any) -> bool:

@@ -34,3 +34,9 @@ def served(device, tmp_path):
         return torch.stack([outputs[name][i] for i, name in enumerate(names)])
 
     return SimpleNamespace(model=model, pool=pool, ids=ids, expected=expected, folder=tmp_path)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """A thread goes past another's idle block at once."""
+    monkeypatch.setattr("qops.lora.routes.IDLE_SECONDS", 0)

@@ -1,6 +1,9 @@
 """transformers' models, against copies with the adapter merged in."""
 
 import copy
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -72,3 +75,51 @@ def test_generate(tmp_path, options):
         assert torch.equal(model(ids).logits, before)
         with pytest.raises(ValueError, match="one entry for each sequence"):
             model.generate(ids.repeat(2, 1), **options)
+
+
+GENERATORS = {"model": lambda model, *args, **kwargs: model.generate(*args, **kwargs), "qops": qops.generate}
+
+
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.parametrize("caller", GENERATORS)
+def test_two_threads_generate_token_for_token(caller, device, tmp_path):
+    model, pool, _ = serve("llama", tmp_path, device)
+    ids, meeting = torch.randint(2, 96, (1, 4), device=device), threading.Barrier(2, timeout=120)
+
+    def answer(name, *processors):
+        with pool.use([name]):
+            return GENERATORS[caller](model, ids, max_new_tokens=5, logits_processor=[*processors]).tolist()
+
+    alone = [answer(name) for name in "ad"]
+    with ThreadPoolExecutor(2) as workers:
+        together = workers.map(answer, "ad", [lambda _, scores: (meeting.wait(), scores)[1]] * 2)
+        assert list(together) == alone and alone[0] != alone[1]
+
+
+@pytest.mark.parametrize("caller", GENERATORS)
+def test_a_thread_that_streams_belongs_to_the_block_that_reads(caller, tmp_path, monkeypatch):
+    model, pool, merged = serve("llama", tmp_path, "cpu")
+    ids = torch.randint(2, 96, (1, 4))
+    tokenizer = types.SimpleNamespace(decode=lambda tokens: "".join(f"{token} " for token in tokens))
+
+    def start(streamer):
+        return workers.submit(GENERATORS[caller], model, ids, max_new_tokens=5, streamer=streamer)
+
+    def chat(name):
+        with pool.use([name]):
+            start(streamer := transformers.TextIteratorStreamer(tokenizer, timeout=120))
+            yield from streamer
+
+    with ThreadPoolExecutor(2) as workers:
+        texts = map("".join, zip(*zip(chat("a"), chat("d"), strict=True), strict=True))
+        for name, text in zip("ad", texts, strict=True):
+            assert text == tokenizer.decode(merged[name].generate(ids, max_new_tokens=5)[0].tolist())
+
+        def bystander():
+            done = start(streamer := transformers.TextIteratorStreamer(tokenizer, timeout=120))
+            assert "".join(streamer) == ""
+            done.result()
+
+        monkeypatch.setattr("qops.lora.routes.IDLE_SECONDS", 0)
+        with pool.use(["a"]), pytest.raises(RuntimeError, match="outside use"):
+            workers.submit(bystander).result()

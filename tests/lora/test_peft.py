@@ -92,11 +92,26 @@ FAULTS = {
     "alpha_pattern": config(alpha_pattern={"(": 1}),
     "peft_type to 'IA3'": config(peft_type="IA3"),
     "bias to 'all'": config(bias="all"),
+    "use_rslora is 'false', expected true or false": config(use_rslora="false"),
+    "use_dora is 'no'": config(use_dora="no"),
+    "lora_alpha is True": config(lora_alpha=True),
+    "r is '4'": config(r="4"),
+    "rank_pattern is": config(rank_pattern={"q_proj": "4"}),
+    "target_modules is 7": config(target_modules=7),
+    "exclude_modules has '.', which is no regular": config(exclude_modules="("),
+    "layers_to_transform is '0'": config(layers_to_transform="0"),
+    "needs target_modules to be a list": config(target_modules=".*", layers_to_transform=[0]),
+    "select none of its 2 layers": config(target_modules=["out"]),
+    "modules_to_save, which is not supported": config(modules_to_save=["out"]),
+    "sets bias and has changed out.bias": lambda folder: (
+        tensors({f"{OUT}.bias": torch.ones(50)})(folder),
+        config(bias="all")(folder),
+    ),
     "init_lora_weights": config(init_lora_weights="pissa_niter_4"),
     **{
         option: config(**{option: True})
         for option in (
-            *("lora_bias", "fan_in_fan_out", "layer_replication", "trainable_token_indices"),
+            *("lora_bias", "layer_replication", "trainable_token_indices"),
             *("target_parameters", "alora_invocation_tokens", "use_qalora", "arrow_config"),
         )
     },

@@ -171,7 +171,7 @@ def test_memory_is_for_the_covered_layers_alone():
 
     factors, rank_and_scale = 3 * 16 * (160 + 50) * 4, 3 * 8
     assert nbytes(layers=["q_proj", "out"]) - nbytes(layers="q_proj") == factors + rank_and_scale
-    assert repr(AdapterPool(Block())) == "AdapterPool(0 of 8 slots taken, max_rank=16, 5 layers, 389kB)"
+    assert repr(AdapterPool(Block())) == "AdapterPool(0 of 8 slots taken, max_rank=16, 5 layers, 422kB)"
 
 
 def test_the_model_looks_the_same_and_close_gives_it_back():

@@ -57,8 +57,7 @@ def record(folder, scratch):
     write_adapter(scratch, model)
     pool = qops.lora.AdapterPool(model, slots=2, max_rank=2)
     pool.load("adapter", scratch)
-    with pool.use(["adapter", None]):
-        save("pooled", model)
+    save("pooled", model)
     tokens = qops.QuantizedTokens(torch.arange(-3, 3, dtype=torch.int8).view(2, 3), torch.tensor([0.5, 2]))
     values = {"report": report, "config": qops.marlin_int4(32), "tokens": tokens}
     torch.save(values, folder / "values.pt")
