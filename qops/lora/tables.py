@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from array import array
 from collections.abc import Collection, Iterable
 
 import torch
@@ -45,11 +46,10 @@ class Mix:
         self.tower_most = DynamicInt(ANY_BATCH if agree else len(entries))
         # A slot for each sequence, NO_SLOT for the rest, and last the number of sequences. Then the same for
         # towers, where any row gets the one slot if the sequences agree on it.
-        self.rows = torch.full((2 * _ROW,), NO_SLOT, dtype=torch.int32, device="cpu")
-        self.rows[: len(entries)] = torch.tensor(entries, device="cpu")
-        if self.in_towers:
-            self.rows[_ROW:] = tower_slots.pop() if agree else self.rows[:_ROW]
-        self.rows[MAX_BATCH::_ROW] = len(entries)
+        none, count = array("i", [NO_SLOT]), array("i", [len(entries)])
+        row = array("i", entries) + none * (MAX_BATCH - len(entries)) + count
+        towers = array("i", tower_slots) * MAX_BATCH + count if agree else row
+        self.rows = torch.frombuffer(row + towers, dtype=torch.int32)
 
     def repeated(self, copies: int) -> Mix:
         return self if self.slots is None else Mix(self.slots, self.in_towers, copies)
