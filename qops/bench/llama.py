@@ -6,10 +6,11 @@ import copy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from qops.bench.shapes import Architecture
+from qops.tensor.core import MarlinQTensor, assemble, parts_of
 
 PROMPT, ANSWER = 384, 64  # the tokens of a timed `generate`
 CONTEXT = 512  # the length of a decode step's static cache
@@ -25,12 +26,19 @@ def repeat_block(model: Any, blocks: int, share_memory: bool = False) -> None:
     """Each copy has memory of its own, as in a real model, unless it is to `share_memory`."""
     layers, config = model.model.layers, model.config
     for index in range(1, blocks):
-        shared = {id(w): nn.Parameter(w.detach(), False) for w in layers[0].parameters() if share_memory}
+        shared = {id(w): nn.Parameter(_alias(w), False) for w in layers[0].parameters() if share_memory}
         layers.append(copy.deepcopy(layers[0], {id(config): config, **shared}))
         layers[index].self_attn.layer_idx = index
     config.num_hidden_layers = blocks
     if getattr(config, "layer_types", None):
         config.layer_types *= blocks
+
+
+def _alias(w: Tensor) -> Tensor:
+    """No tensor is the same object, or a compiler would take the blocks for tied."""
+    if not isinstance(w, MarlinQTensor):
+        return w.detach()
+    return assemble({name: t.detach() for name, t in parts_of(w).items()}, w.scheme, w.transposed)
 
 
 def unshare_memory(model: Any) -> None:

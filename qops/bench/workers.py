@@ -47,6 +47,8 @@ def run(jobs: Sequence[Job], processes: int) -> Iterator[Any]:
                     preparation.result()
                     results += worker.submit(_measure).result()
                 yield from results
+            for worker in workers:  # all at once, since each takes seconds to end
+                worker.shutdown(wait=False)
 
 
 def _prepare(job: Job) -> None:

@@ -114,7 +114,7 @@ class _Loop:
             self.streamer.end()
         if not settings.return_dict_in_generate:
             return input_ids
-        cache = {cache_keyword(model): session.cache if keeps_cache else None}
+        cache: Any = {cache_keyword(model): session.cache if keeps_cache else None}
         return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=raw, **cache)  # type: ignore[arg-type]
 
     def _open(self, model: Any, ids: Tensor, settings: Any, wanted: int, given: dict[str, Any]) -> Session:
@@ -129,7 +129,9 @@ class _Loop:
 
         prepare = functools.partial(model.prepare_inputs_for_generation, ids, **given)
         checks.check_step(prepare(next_sequence_length=1), cache)
-        prompt = prepare(next_sequence_length=length - cache.get_seq_length(), is_first_iteration=True)
+        prompt = prepare(
+            next_sequence_length=length - given[keyword].get_seq_length(), is_first_iteration=True
+        )
         starts = ids.new_zeros(len(ids)) if mask is None else checks.padding_of(mask)
         compiles = not settings.disable_compile and (
             model.device.type == "cuda" or bool(settings.compile_config)

@@ -7,6 +7,8 @@ dense copy, since a write to that copy would be lost.
 
 from __future__ import annotations
 
+import functools
+import sys
 import warnings
 import weakref
 from collections.abc import Callable
@@ -111,8 +113,10 @@ class MarlinQTensor(Tensor):
             list(names),
             (scheme.weight_type, scheme.group_size, scheme.activations, transposed, names),
         )
-        is_plain = type(packed.codes) is Tensor and not transposed and not scheme.activations
-        self._direct_dtype = packed.extent.dtype if is_plain and packed.codes.is_cuda else None
+        self.__dict__.pop("_signature", None)
+        is_real = type(packed.codes) is Tensor  # and no tracer's stand-in
+        is_direct = is_real and packed.codes.is_cuda and not transposed and not scheme.activations
+        self._direct_dtype = packed.extent.dtype if is_direct else None
         for callback in ON_NEW_WEIGHT:
             callback()
 
@@ -257,8 +261,16 @@ class MarlinQTensor(Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         """This tensor's share of the key under which compiled code is kept on disk."""
+        return repr((LAYOUT_VERSION, self.requires_grad, self._describe()))
+
+    @functools.cached_property
+    def _signature(self) -> str:
+        """All that compiled code assumes of a weight. Like ones share the string, and so compare at once."""
+        return sys.intern(self._describe())
+
+    def _describe(self) -> str:
         parts = [(t.dtype, t.device, t.shape, t.stride(), t.is_inference()) for t in parts_of(self).values()]
-        return repr((LAYOUT_VERSION, self.__tensor_flatten__(), self.requires_grad, parts))
+        return repr((self._flat, parts))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import sys
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,27 +26,67 @@ _writing_graphs: weakref.WeakSet = weakref.WeakSet()
 
 
 def _linear(self: Any, input: Any) -> Tensor:
-    if _takes_parts(input, self.weight):
-        return core.linear(input, self.weight, self.bias)
-    return _STOCK["Linear"](self, input)
+    y = _on_parts(core.linear, self, input)
+    return _STOCK["Linear"](self, input) if y is None else y
 
 
 def _conv1d(self: Any, x: Any) -> Tensor:
-    if _takes_parts(x, self.weight):
-        return core.matmul(x, self.weight, self.bias)
-    return _STOCK["Conv1D"](self, x)
+    y = _on_parts(core.matmul, self, x)
+    return _STOCK["Conv1D"](self, x) if y is None else y
 
 
-def _takes_parts(x: Any, w: Any) -> bool:
-    return type(w) is MarlinQTensor and type(x) is Tensor and _parts_are_safe()
+def _on_parts(multiply: Callable, layer: Any, x: Any) -> Tensor | None:
+    try:
+        w = layer._parameters["weight"]  # in any other spelling, Dynamo would make it an input at once
+    except KeyError:
+        return None
+    return multiply(x, w, layer.bias) if type(x) is Tensor and _open_w() else None
 
 
-def _parts_are_safe() -> bool:
-    """An exported program must name the parameter, and a write to it would not reach its parts in time."""
-    return not torch.compiler.is_exporting() and _graph_in_progress() not in _writing_graphs
+def _open_w() -> bool:
+    """Whether the caller's `w` is a quantized weight whose parts the graph may take. Dynamo runs this itself.
+
+    An exported program must name the parameter, and a write to it would not reach its parts in time.
+    """
+    try:
+        tracer = _tracer().output.current_tx
+        if torch.compiler.is_exporting() or tracer.output.root_tracer.graph in _writing_graphs:
+            return False
+        w = tracer.symbolic_locals["w"]
+        if w.is_realized():
+            return w.python_type() is MarlinQTensor
+        if is_quantized := type(w.peek_value()) is MarlinQTensor:
+            tracer.symbolic_locals["w"] = _under_one_guard(tracer, w)
+        return is_quantized
+    except (ImportError, AttributeError) as error:
+        warnings.warn(
+            f"qops cannot hook into Dynamo of torch {torch.__version__}, so compiled layers take more host "
+            f"time ({error})",
+            stacklevel=1,
+        )
+        return False
 
 
-_parts_are_safe._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_open_w._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _under_one_guard(tracer: Any, variable: Any) -> Any:
+    """The weight as a plain object with one guard, as a float one has, in place of some twenty."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, SkipGuardSource
+    from torch._dynamo.variables import UserDefinedObjectVariable
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    w, source = variable.peek_value(), variable.source
+    parts = core.parts_of(w)
+    if any(part in tracer.output.side_effects for part in parts.values()):
+        return variable  # the graph has that input already, and must check that the two stay tied
+    # A source that skips its guards would also skip that check, so the inputs get ordinary ones.
+    for name, part in parts.items():
+        VariableBuilder(tracer, AttrSource(source, name))(part)
+    tracer.output.guards.remove_guards_with_source(source)
+    install_guard(AttrSource(source, "_signature").make_guard(GuardBuilder.EQUALS_MATCH))
+    return UserDefinedObjectVariable(w, source=SkipGuardSource(source))
 
 
 class _Unlisted(dict):
@@ -69,10 +110,10 @@ def install() -> None:
             f.__dict__ = _Unlisted(f.__dict__, _torchdynamo_inline=traced)
 
 
-def _graph_in_progress() -> torch.fx.Graph | None:
-    tracing = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
-    translator = getattr(tracing, "current_tx", None)
-    return translator and translator.output.root_tracer.graph
+def _tracer() -> Any:
+    """Dynamo's, or None unless it is at work in this thread."""
+    state = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    return getattr(state, "current_tx", None)
 
 
 def before_write() -> None:
@@ -80,8 +121,9 @@ def before_write() -> None:
 
     As inputs of their own, the compiler would not know them for the memory that it writes to.
     """
-    if (graph := _graph_in_progress()) is None or graph in _writing_graphs:
+    if (tracer := _tracer()) is None:
         return
+    graph = tracer.output.root_tracer.graph
     _writing_graphs.add(graph)
     inputs = {id(node.meta.get("example_value")): node for node in graph.find_nodes(op="placeholder")}
     for node in inputs.values():

@@ -79,6 +79,10 @@ def test_the_graph_holds_only_static_parts(make):
     assert [id(t) for t in moving] == [id(x)]
 
 
+def requantized(w):
+    return nn.Parameter(MarlinQTensor.from_float(w.dequantize(), qops.marlin_int8()), False)
+
+
 CHANGES = {
     "load_state_dict": lambda model, other: model.load_state_dict(other.state_dict()),
     "assign": lambda model, other: model.load_state_dict(other.state_dict(), assign=True),
@@ -86,6 +90,7 @@ CHANGES = {
     "assignment": lambda model, other: setattr(model[2], "weight", other[2].weight),
     "data": lambda model, other: setattr(model[2].weight, "data", other[2].weight),
     "dense": lambda model, other: setattr(model[2], "weight", nn.Parameter(other[2].weight.dequantize())),
+    "scheme": lambda model, other: setattr(model[2], "weight", requantized(other[2].weight)),
     "to": lambda model, other: model.half().float()[2].weight.copy_(other[2].weight),
 }
 
@@ -101,6 +106,24 @@ def test_no_weight_is_stale(change, device):
         torch.testing.assert_close(compiled(x), model(x))
     assert not torch.allclose(model(x), before)
     torch.compiler.reset()
+
+
+@torch.no_grad()
+def test_a_layer_costs_one_guard_and_a_tie_may_be_undone():
+    guards, x = [], torch.randn(3, 128)
+    model = nn.Sequential(quantized(0)[2], quantized(0)[0], quantized(1)[2])
+    torch.compiler.reset()
+    options = {"guard_filter_fn": lambda found: [guards.append(guard) or True for guard in found]}
+    torch.compile(model, backend="eager", options=options)(x)
+    # torch 2.11 also lists that each part is itself, and then builds no check for that.
+    names = [guard.name for guard in guards if guard.guard_type != "DUPLICATE_INPUT"]
+    assert [name.rpartition("]")[2] for name in names if "['weight']" in name] == ["._signature"] * 3
+
+    other, model[2].weight = model[2].weight, model[0].weight
+    compiled, _ = traced(model)
+    tied = compiled(x)
+    model[2].weight = other
+    assert torch.equal(compiled(x), model(x)) and not torch.equal(model(x), tied)
 
 
 @torch.no_grad()
