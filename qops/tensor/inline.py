@@ -82,9 +82,11 @@ def _under_one_guard(tracer: Any, variable: Any) -> Any:
     if any(part in tracer.output.side_effects for part in parts.values()):
         return variable  # the graph has that input already, and must check that the two stay tied
     # A source that skips its guards would also skip that check, so the inputs get ordinary ones.
+    guards = tracer.output.guards.inner
+    count = len(guards)
     for name, part in parts.items():
         VariableBuilder(tracer, AttrSource(source, name))(part)
-    tracer.output.guards.remove_guards_with_source(source)
+    guards.difference_update(list(guards)[count:])
     install_guard(AttrSource(source, "_signature").make_guard(GuardBuilder.EQUALS_MATCH))
     return UserDefinedObjectVariable(w, source=SkipGuardSource(source))
 

@@ -115,8 +115,7 @@ def test_a_layer_costs_one_guard_and_a_tie_may_be_undone():
     torch.compiler.reset()
     options = {"guard_filter_fn": lambda found: [guards.append(guard) or True for guard in found]}
     torch.compile(model, backend="eager", options=options)(x)
-    # torch 2.11 also lists that each part is itself, and then builds no check for that.
-    names = [guard.name for guard in guards if guard.guard_type != "DUPLICATE_INPUT"]
+    names = [guard.name for guard in guards]
     assert [name.rpartition("]")[2] for name in names if "['weight']" in name] == ["._signature"] * 3
 
     other, model[2].weight = model[2].weight, model[0].weight
