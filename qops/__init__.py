@@ -9,7 +9,7 @@ from qops import lora as lora
 from qops import ops as ops
 from qops.api import generate, quantize_
 from qops.backends.dispatch import backend, batch_invariant
-from qops.checkpoints import from_pretrained
+from qops.checkpoints import enable, from_pretrained
 from qops.quantize.configs import (
     marlin_fp8,
     marlin_int4,
@@ -26,6 +26,7 @@ __all__ = [
     "QuantizedTokens",
     "backend",
     "batch_invariant",
+    "enable",
     "from_pretrained",
     "generate",
     "marlin_fp8",

@@ -43,3 +43,19 @@ def fixtures():
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no fixtures at {folder}; set QOPS_FIXTURES")
     return folder
+
+
+@pytest.fixture
+def undo_enable(monkeypatch):
+    """Takes back what `qops.enable()` does to transformers, once the test is over."""
+    from transformers import PreTrainedModel
+    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING as table
+
+    from qops.checkpoints.dialects import FAMILIES
+
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", vars(PreTrainedModel)["from_pretrained"])
+    stock = {method: table[method] for method in FAMILIES if method in table}
+    yield
+    for method in FAMILIES:
+        table.pop(method, None)
+    table.update(stock)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 from typing import Any
 
+from qops.checkpoints.marks import register
 from qops.quantize.configs import Config
 from qops.quantize.layers import Configs, Filter
 
-__all__ = ["from_pretrained"]
+__all__ = ["enable", "from_pretrained"]
 
 
 def from_pretrained(
@@ -21,22 +21,29 @@ def from_pretrained(
     weights_file: str | None = None,
     **kwargs: Any,
 ) -> Any:
-    """A transformers model from a GPTQ, AWQ, compressed-tensors, Marlin or QQQ folder or hub id.
+    """A transformers or diffusers model from a GPTQ, AWQ, compressed-tensors, Marlin or QQQ folder or hub id.
 
     A float checkpoint is quantized as it loads, by `config` and `filter_fn` as in `quantize_`. `auto_class`
-    takes the place of `AutoModelForCausalLM`. `weights_file` picks one of several safetensors files. All
-    else, such as `dtype`, `device_map` and `revision`, goes to transformers.
+    takes the place of the class that the config names. `weights_file` picks one of several safetensors files.
+    All else, such as `dtype`, `device_map` and `revision`, goes to transformers.
     """
     from qops.checkpoints.loading import load
 
     return load(os.fspath(path_or_id), config, filter_fn, auto_class, weights_file, kwargs)
 
 
-def _quant_method(_: Config) -> str:
-    return importlib.import_module("qops.checkpoints.quantizer").METHOD
+def enable() -> None:
+    """From now on, whatever loads a quantized checkpoint by its path runs it on qops, in this whole process.
+
+    That covers transformers' classes and pipelines, and tools that build on them, such as PEFT and lm-eval.
+    Float checkpoints, and methods that qops does not read, load as before.
+    """
+    from qops.checkpoints.takeover import take_over
+
+    take_over()
 
 
-# All that transformers asks of a `quantization_config=`. It has no plugin discovery, so the import behind
-# `quant_method` is what registers our quantizer, just before transformers looks it up.
-Config.quant_method = property(_quant_method)  # type: ignore[attr-defined]
-Config.to_dict = lambda self: {"quant_method": self.quant_method}  # type: ignore[attr-defined]
+# All that transformers and diffusers ask of a `quantization_config=`. Reading `quant_method` registers our
+# quantizer, just before they look it up.
+Config.quant_method = property(lambda _: register())  # type: ignore[attr-defined]
+Config.to_dict = lambda self: {"quant_method": str(self.quant_method)}  # type: ignore[attr-defined]

@@ -28,6 +28,11 @@ _LIMITS = (
 def read_config(path_or_id: str, hub_options: dict[str, Any] | None = None, **options: Any) -> Any:
     """`AutoConfig.from_pretrained`, once the file's numbers are known to be within reason."""
     hub_options = hub_options or {}
+    check_config(path_or_id, read_config_dict(path_or_id, hub_options))
+    return AutoConfig.from_pretrained(path_or_id, **hub_options, **options)
+
+
+def read_config_dict(path_or_id: str, hub_options: dict[str, Any]) -> dict[str, Any]:
     if not os.path.exists(path_or_id):
         try:
             validate_repo_id(path_or_id)
@@ -49,8 +54,7 @@ def read_config(path_or_id: str, hub_options: dict[str, Any] | None = None, **op
             raise
         cause = error.__context__ or error  # transformers does not repeat it
         raise ValueError(f"{path_or_id}/config.json is not a JSON object: {cause}") from None
-    check_config(path_or_id, config)
-    return AutoConfig.from_pretrained(path_or_id, **hub_options, **options)
+    return config
 
 
 def check_config(path_or_id: str, config: dict[str, Any]) -> None:

@@ -22,6 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from qops.checkpoints.claims import check_model
+from qops.checkpoints.classes import is_repurposed, task_head
 from qops.checkpoints.dialects import QUANTIZED_TENSORS
 from qops.checkpoints.dialects.dialect import Dialect, LayerFormat
 from qops.checkpoints.files import TensorFiles
@@ -209,6 +210,8 @@ def _check_complete(model: Any, files: TensorFiles, absent: set[str]) -> None:
         ties[source] |= {source, target}
     shared = {name for names in ties.values() if names - absent for name in names}
     optional = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    if absent - shared and is_repurposed(model):
+        absent = absent - task_head(model)
     missing = sorted(
         (name for name in absent - shared if not any(re.search(pattern, name) for pattern in optional)),
         key=dot_natural_key,

@@ -11,7 +11,7 @@ import functools
 import os
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,18 +21,21 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from qops.checkpoints import marks
 from qops.checkpoints.claims import check_config
+from qops.checkpoints.classes import task_head
 from qops.checkpoints.dialects.dialect import Dialect
 from qops.checkpoints.files import TensorFiles, check_inside
-from qops.checkpoints.marks import adopt
 from qops.checkpoints.plan import FloatLayer, KeyMap, StoredLayer, plan_layers
+from qops.checkpoints.saving import SavePretrained
+from qops.checkpoints.stand_in import ResizeTokenEmbeddings, has_quantized_head
 from qops.quantize.configs import Config
 from qops.quantize.layers import Configs, Filter, Unforeseen, choose_layers
 from qops.quantize.model import quantize_model
 from qops.quantize.offload import Homes
 from qops.tensor import MarlinQTensor
 
-METHOD = "qops"
+METHOD = str(marks.METHOD)
 
 
 @register_quantization_config(METHOD)
@@ -50,6 +53,7 @@ class Request:
     dialect: Dialect | None = None
     config: Configs | None = None
     filter_fn: Filter | None = None
+    resizes_head: bool = False  # transformers' `ignore_mismatched_sizes`, of which a quantizer is not told
     quant_method = METHOD
 
     def to_dict(self) -> dict[str, str]:
@@ -78,6 +82,10 @@ class QopsQuantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        marks.dequantize(model, dtype)
+        return model
+
     def update_tp_plan(self, config: Any) -> Any:
         """The one hook that is given the config before a model is built from it."""
         check_config(config.name_or_path, config.to_dict())
@@ -99,12 +107,14 @@ class QopsQuantizer(HfQuantizer):
                 check_inside(folder, os.path.relpath(path, folder))
 
     def update_weight_conversions(self, weight_conversions: list, model: Any = None) -> list:
+        if "model" not in vars(self):  # transformers asks again for each adapter
+            return weight_conversions
         self.load = _Load(self, vars(self).pop("model"), TensorFiles(self.paths), weight_conversions)
         return [self.load, *weight_conversions]
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """For device maps."""
-        layer = self.load.layers.get(param_name)
+        layer = self.load.layers.get(param_name) if "load" in vars(self) else None
         if isinstance(layer, StoredLayer):
             return sum(self.load.files.entries[key].nbytes for key in layer.keys) / param.numel()
         if isinstance(layer, FloatLayer):
@@ -114,6 +124,7 @@ class QopsQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         request, load = vars(self).pop("request"), vars(self).pop("load")
+        model._qops_unloaded = self.paths, load.unloaded  # for `qops quantize` to carry over
         homes = Homes(model)
         for name in load.for_disk:
             module = model.get_submodule(name.rpartition(".")[0])
@@ -134,7 +145,17 @@ class QopsQuantizer(HfQuantizer):
         vars(model.config).pop("transformers_weights", None)
         if not any(isinstance(w, MarlinQTensor) for w in model.parameters()):
             self.remove_quantization_config(model)
-        adopt(model)
+        marks.adopt(model)
+
+
+def equip(model: Any) -> None:
+    """Gives a quantized model what its `save_pretrained` and `dequantize` need."""
+    model.save_pretrained = SavePretrained(model)
+    if has_quantized_head(model):
+        model.resize_token_embeddings = ResizeTokenEmbeddings(model)
+    if getattr(model, "hf_quantizer", None) is None:
+        model.hf_quantizer = QopsQuantizer(Request())
+        del model.hf_quantizer.request
 
 
 @functools.cache
@@ -159,14 +180,22 @@ class _Load(WeightConverter):
         super().__init__(METHOD, METHOD, [_Unchanged()])
         request, keys = quantizer.request, KeyMap(model, transforms)
         chosen = [] if request.config is None else choose_layers(model, request.config, request.filter_fn)[0]
+        resized = _resized_head(model, files, keys) if request.resizes_head else {}
+        for key, name in resized.items():  # the plan passes them, and transformers never sees them
+            files.entries[key] = replace(files.entries[key], shape=tuple(keys.targets[name].shape))
         self.files, self.layers = files, plan_layers(model, files, keys, request.dialect, chosen)
         self.claims = {keys.renamed(key): name for name, layer in self.layers.items() for key in layer.keys}
+        self.dropped = set(map(keys.renamed, resized))
+        claimed = {key for layer in self.layers.values() for key in layer.keys}
+        self.unloaded = [key for key in files.entries if key not in claimed and not keys.resolve(key)[0]]
         self.shapes = {name: w.shape for name, w in model.named_parameters()}
         # Largest first: a layer's temporaries then fit in the memory that later layers have yet to take.
         self.pending = sorted(self.layers, key=lambda name: keys.targets[name].numel())
         self.for_disk: list[str] = []  # transformers cannot write these there, so they wait for accelerate
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        if source_key in self.dropped:
+            return f"{source_key} (of another size)", METHOD
         return (self.claims[source_key], METHOD) if source_key in self.claims else (source_key, None)
 
     def __deepcopy__(self, memo: dict) -> _Load:
@@ -191,6 +220,17 @@ class _Load(WeightConverter):
         if w.is_cpu:
             _release_freed_memory()
         return w
+
+
+def _resized_head(model: Any, files: TensorFiles, keys: KeyMap) -> dict[str, str]:
+    """The keys that do not fit the head, with the tensors that they would fill."""
+    head, targets = task_head(model), {key: keys.resolve(key)[0] for key in files.entries}
+    return {
+        key: name
+        for key, names in targets.items()
+        for name in head.intersection(names)
+        if files.entries[key].shape != keys.targets[name].shape
+    }
 
 
 def _release_freed_memory() -> None:

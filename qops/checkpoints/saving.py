@@ -54,7 +54,7 @@ class SavePretrained(StandIn):
         if not getattr(model, "_hf_peft_config_loaded", False):
             state_dict = state_dict or whole_state(model)
             format = format or _default_format(state_dict)
-            state_dict = _encode(model, state_dict, WRITERS[format](), save_original_format)
+            state_dict = encode(model, state_dict, WRITERS[format](), save_original_format)
         if kwargs.get("push_to_hub"):
             kwargs.setdefault("repo_id", Path(save_directory).name)
         writes = model.should_save_on_this_rank(is_main_process)
@@ -91,7 +91,7 @@ def _default_format(state: dict[str, Tensor]) -> str:
     return "qqq" if all(native) else "compressed-tensors"
 
 
-def _encode(model: Any, state: dict[str, Tensor], writer: Writer, rename: bool) -> dict[str, Tensor]:
+def encode(model: Any, state: dict[str, Tensor], writer: Writer, rename: bool) -> dict[str, Tensor]:
     """The tensors to write, under the keys to write. Sets `model.config` to describe them."""
     file_keys = _original_keys(model, state) if rename else {}
     linears = {name: m for name, m in model.named_modules(remove_duplicate=False) if is_linear(m)}
@@ -127,6 +127,9 @@ def _encode(model: Any, state: dict[str, Tensor], writer: Writer, rename: bool) 
         output = model.get_output_embeddings()
         head = next((name for name, module in linears.items() if module is output), None)
         left = [each for name in linears if f"{name}.weight" not in quantized for each in names(name)]
+        # The engines also build layers that transformers has no place for, such as a drafter of tokens.
+        spare = floats.keys() - model.state_dict().keys()
+        left += sorted(key.removesuffix(".weight") for key in spare if floats[key].ndim == 2)
         model.config.quantization_config = writer.config(left, head)
         if f"{head}.weight" in quantized:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

@@ -37,7 +37,11 @@ def evaluate(
     windows = read_windows(text, field, tokenizer_of(model), window, tokens)
 
     def load(name: str) -> Any:
-        return options.load_as_it_is(name, dtype=activations, device_map=target)
+        network = options.load_as_it_is(name, dtype=activations, device_map=target)
+        if not network.can_generate() or network.config.is_encoder_decoder:
+            kind = type(network).__name__
+            raise ValueError(f"{name} is a {kind}, and perplexity needs a causal language model")
+        return network
 
     result = quality.evaluate(load(model), windows, reference and load(reference))
     print(f"Text:        {result.predictions:,} tokens predicted, in windows of {window}")

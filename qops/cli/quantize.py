@@ -13,6 +13,7 @@ from torch import Tensor
 
 import qops
 from qops.cli import options, text
+from qops.quantize.configs import Config
 from qops.quantize.layers import Configs
 
 
@@ -33,6 +34,9 @@ def quantize(
     scheme: options.SchemeOption = None,
     group_size: options.GroupSizeOption = None,
     head: options.HeadOption = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="A pattern of layers to leave in float. Repeat it for more.")
+    ] = None,
     calibration: Annotated[Path | None, typer.Option(help="A text or .jsonl file to calibrate on.")] = None,
     tokens: Annotated[int, typer.Option(min=2, help="The most tokens to take from that file.")] = 262_144,
     window: text.WindowOption = None,
@@ -50,44 +54,48 @@ def quantize(
     """Quantize a model and save it, or convert a quantized checkpoint to another format."""
     from qops.checkpoints.claims import read_config  # transformers is an extra
     from qops.checkpoints.loading import is_quantized
+    from qops.cli import belongings
     from qops.cli.folders import replacing
 
-    placing: dict[str, Any] = {
-        "dtype": dtype.value if dtype else "auto",
-        "device_map": options.use_device(device),
-    }
+    target, float_type = options.use_device(device), dtype.value if dtype else "auto"
     converts = is_quantized(model)
-    if converts and (scheme, group_size, head, calibration) != (None,) * 4:
+    if converts and (scheme, group_size, head, skip or None, calibration) != (None,) * 5:
         raise ValueError(
-            f"{model} is already quantized, so it takes no --scheme, --group-size, --head or --calibration"
+            f"{model} is already quantized, so it takes no --scheme, --group-size, --head, --skip "
+            "or --calibration"
         )
     configs = None if converts else _configs(scheme or "int4", group_size, head, smooth, format)
-    tokenizer = text.tokenizer_of(model, required=calibration is not None)
+    if configs is not None and skip:
+        configs = dict.fromkeys(skip) | ({"*": configs} if isinstance(configs, Config) else dict(configs))
     batches = []
     if calibration is not None:
-        window = text.window_for(read_config(model), window)
+        tokenizer, window = text.tokenizer_of(model), text.window_for(read_config(model), window)
         batches = text.read_windows(calibration, field, tokenizer, window, tokens)
 
     try:
         with replacing(out, overwrite, model, calibration) as folder:
             if configs is not None and batches:
-                network = options.load_as_it_is(model, **placing)
-                _calibrate(network, configs, batches)
+                network = options.load_as_it_is(model, dtype=float_type)
+                _calibrate(network, configs, batches, target)
             else:
-                network = qops.from_pretrained(model, configs, **placing)
+                network = qops.from_pretrained(model, configs, dtype=float_type, device_map=target)
             if not (layers := sum(isinstance(w, qops.MarlinQTensor) for w in network.parameters())):
                 raise ValueError(f"{model} has no layer that qops can quantize")
+            carried, left_tensors = belongings.unloaded_tensors(network, converts)
             try:
-                network.save_pretrained(folder, format=format and format.value)
-                if tokenizer is not None:
-                    tokenizer.save_pretrained(folder)
+                state = network.state_dict() | carried
+                network.save_pretrained(folder, state_dict=state, format=format and format.value)
+                left_files = belongings.copy_side_files(model, folder, out)
             except Exception as error:  # each library has its own type for a full disk
                 raise OSError(f"could not write the checkpoint, and {out} is as it was: {error}") from error
-            size = sum(file.stat().st_size for file in folder.iterdir())
+            size = sum(file.stat().st_size for file in folder.rglob("*"))
     except KeyboardInterrupt:
         print(f"qops: interrupted; no part of a checkpoint is left in {out}", file=sys.stderr)
         raise
     print(f"Wrote {out}: {size / 1e6:,.1f} MB, with {layers} layers quantized")
+    for kind, names in ("tensors", left_tensors), ("files", left_files):
+        if names:
+            print(f"Left out these {kind}: {', '.join(names)}", file=sys.stderr)
 
 
 def _configs(
@@ -100,14 +108,22 @@ def _configs(
     return configs
 
 
-def _calibrate(model: Any, configs: Configs, batches: list[Tensor]) -> None:
+def _calibrate(model: Any, configs: Configs, batches: list[Tensor], device: torch.device) -> None:
+    if model.main_input_name != "input_ids":
+        raise ValueError(
+            f"{type(model).__name__} takes {model.main_input_name}, and --calibration gives text: "
+            "pass such inputs to qops.quantize_(..., calibration=)"
+        )
+    keys = ("input_ids", "decoder_input_ids")[: 1 + model.config.is_encoder_decoder]
     print(f"Calibrating on {sum(batch.numel() for batch in batches):,} tokens.", file=sys.stderr)
     # Most CPUs multiply bfloat16 slowly. Float32 holds it exactly, and gets bfloat16 scales too.
-    widens = model.device.type == "cpu" and model.dtype == torch.bfloat16
+    widens = device.type == "cpu" and model.dtype == torch.bfloat16
     dtypes = {name: w.dtype for name, w in model.named_parameters()} if widens else {}
     for name in dtypes:
         _cast(model, name, torch.float32)
-    report = qops.quantize_(model, configs, calibration=batches)
+    report = qops.quantize_(
+        model, configs, calibration=[dict.fromkeys(keys, ids) for ids in batches], device=device
+    )
     for name, dtype in dtypes.items():
         _cast(model, name, dtype)
     for note in dict.fromkeys(report.notes.values()):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import re
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -13,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qops.quantize.configs import Config, marlin_int4
+from qops.quantize.roles import is_conv1d, is_linear, spared
 from qops.tensor import MarlinQTensor, UnsupportedError
 
 Configs = Config | Mapping[str, Config | None]
@@ -49,16 +49,6 @@ class Unforeseen(str):
     """A reason to leave a weight in float that whoever gave the config would not expect."""
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    """Whether this is transformers' `Conv1D`: a linear layer whose weight is [K, N]."""
-    utilities = sys.modules.get("transformers.pytorch_utils")
-    return utilities is not None and isinstance(module, utilities.Conv1D)
-
-
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
-
-
 def _is_lookup(module: nn.Module) -> bool:
     """Whether this is an embedding that never writes to its weight."""
     return isinstance(module, nn.Embedding) and module.max_norm is None
@@ -74,7 +64,7 @@ def choose_layers(
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     _check_configs(config, [name for name, module in modules.items() if is_linear(module)])
-    spared = _spared(model)
+    roles = spared(model)
 
     def verdict(name: str, module: nn.Module, attribute: str, w: Tensor) -> Config | str:
         if attribute != "weight" or not is_linear(module):
@@ -87,8 +77,9 @@ def choose_layers(
         chosen = config if isinstance(config, Config) else config[pattern]
         if chosen is None:
             return f"the pattern {pattern!r} leaves it out"
-        if module in spared and filter_fn is None and not _singles_out(pattern, name):
-            return f"{spared[module]}; a pattern or filter_fn can ask for it"
+        role = roles.get(module) if filter_fn is None else None
+        if role and not (_singles_out(pattern, name) or _singles_out(pattern, role.part)):
+            return f"{role.what}; a pattern or filter_fn can ask for it"
         return _obstacle(module, w) or chosen
 
     # A tied weight has several holders, and one module may go by several names.
@@ -160,29 +151,6 @@ def _check_configs(configs: object, names: list[str]) -> None:
                 f"the pattern {pattern!r} matches no linear layer. Patterns are globs, or regular "
                 f"expressions after 're:', and the first names are {names[:3]}"
             )
-
-
-def _spared(model: nn.Module) -> dict[nn.Module, str]:
-    """The layers that stay in float unless they are asked for, and what each one is."""
-    spared = {}
-    vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
-    for name, module in model.named_modules():
-        # These two lists of children are transformers' and PEFT's own.
-        fragile = set(getattr(module, "_keep_in_fp32_modules", None) or ())
-        for path, child in module.named_modules() if fragile else ():
-            if fragile.intersection(path.split(".")):
-                spared[child] = "marked by the model as needing float32"
-        for path in getattr(module, "adapter_layer_names", ()):
-            if isinstance(adapters := getattr(module, path, None), nn.Module):
-                spared |= dict.fromkeys(adapters.modules(), "part of an adapter")
-
-        leaf, width = name.rpartition(".")[2], getattr(module, "out_features", None)
-        head = module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None
-        if leaf == "lm_head" or (leaf in ("head", "output") and width in vocabularies):
-            head = module
-        if isinstance(head, nn.Module):
-            spared |= dict.fromkeys(head.modules(), "the model's head")
-    return spared
 
 
 def _obstacle(module: nn.Module, w: Tensor) -> str | None:

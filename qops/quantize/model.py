@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from tqdm import tqdm
 from qops.quantize.calibration import calibrate
 from qops.quantize.ferry import Ferry
 from qops.quantize.layers import Configs, Filter, Layer, choose_layers
-from qops.quantize.offload import Homes
+from qops.quantize.offload import Homes, slots
 from qops.quantize.report import Report
 from qops.scheme import PER_CHANNEL
 from qops.tensor import MarlinQTensor
@@ -81,6 +82,20 @@ def quantize_weight(w: Tensor, layer: Layer) -> nn.Parameter:
     w = w.detach()
     quantized = MarlinQTensor.from_float(w.t() if layer.transposed else w, layer.config)
     return nn.Parameter(quantized.t() if layer.transposed else quantized, requires_grad=False)
+
+
+@torch.inference_mode(False)
+def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Makes every quantized weight dense. Each is frozen if the model's first float parameter is."""
+    homes, tied = Homes(model), defaultdict(list)
+    for _, slot in slots(model):
+        if isinstance(w := getattr(*slot), MarlinQTensor):
+            tied[id(w)].append(slot)
+    trains = next((w.requires_grad for w in model.parameters() if not isinstance(w, MarlinQTensor)), True)
+    for targets in tied.values():
+        homes.write(targets, homes.read(targets[0]).to(dtype).dequantize().contiguous(), trains)
+    if dtype is not None:
+        nn.Module.to(model, dtype)
 
 
 def model_bytes(model: nn.Module) -> int:

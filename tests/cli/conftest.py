@@ -1,3 +1,4 @@
+import random
 from typing import NamedTuple
 
 import pytest
@@ -66,3 +67,20 @@ def folder(tmp_path_factory):
         folder
     )
     return folder
+
+
+@pytest.fixture
+def prose(tmp_path):
+    path = tmp_path / "prose.txt"
+    path.write_text(" ".join(random.Random(0).choices(WORDS, k=700)))
+    return path
+
+
+@pytest.fixture
+def quantize(run):
+    def quantize(*args):
+        code, out, err = run("quantize", *args, "--device", "cpu")
+        assert code == 0, err
+        return out, err
+
+    return quantize

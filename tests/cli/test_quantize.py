@@ -1,6 +1,5 @@
 import errno
 import json
-import random
 import shutil
 from pathlib import Path
 
@@ -13,23 +12,6 @@ from tests.cli.conftest import CONTEXT, WORDS
 from tests.quantize.test_calibration import same_weights
 
 transformers = pytest.importorskip("transformers")
-
-
-@pytest.fixture
-def prose(tmp_path):
-    path = tmp_path / "prose.txt"
-    path.write_text(" ".join(random.Random(0).choices(WORDS, k=700)))
-    return path
-
-
-@pytest.fixture
-def quantize(run):
-    def quantize(*args):
-        code, out, err = run("quantize", *args, "--device", "cpu")
-        assert code == 0, err
-        return out, err
-
-    return quantize
 
 
 def contents(folder):

@@ -40,6 +40,7 @@ PATHS = {
 }
 TEXT = "Some words, and then some more. " * 140
 ELSEWHERE = {
+    "import diffusers": "tests/checkpoints/test_diffusers.py",
     "init_device_mesh": "tests/integrations/ranks.py",
 }
 NEEDS_GPU = re.compile(r"cuda|--backend (wgmma|mma|triton)|tinygemm|--peers marlin")
@@ -181,7 +182,7 @@ class Given(dict):
 
 
 @pytest.mark.parametrize("code", each(functools.partial(blocks, language="python")))
-def test_python(code, workspace):
+def test_python(code, workspace, undo_enable):
     if where := next((file for mark, file in ELSEWHERE.items() if mark in code), None):
         pytest.skip(f"{where} runs it")
     if "import peft" in code:

@@ -75,6 +75,7 @@ def test_one_install_brings_all_that_the_package_imports():
         re.match(r"\w+", line)[0] for lines in (project["dependencies"], *extras.values()) for line in lines
     }
     known = declared | sys.stdlib_module_names | {"qops", "huggingface_hub"}  # which comes with transformers
-    guests = "qops/bench/peers.py", "qops/integrations/torchao.py"  # these serve whatever is installed
+    # These serve whatever is installed.
+    guests = "qops/bench/peers.py", "qops/checkpoints/diffusers.py", "qops/integrations/torchao.py"
     core = [source for source in SOURCES if source not in guests]
     assert {(a, name) for a in core for name in imports(a) if name.partition(".")[0] not in known} == set()
