@@ -62,6 +62,8 @@ class _Settings(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, str]:
         return {"quant_method": str(METHOD)}
 
+    to_diff_dict = to_dict
+
 
 class QopsDiffusersQuantizer(DiffusersQuantizer):
     """It stays on the model, so once that is loaded it drops all that could not be pickled."""

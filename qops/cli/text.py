@@ -39,24 +39,20 @@ WindowOption = Annotated[
 FieldOption = Annotated[str, typer.Option(help="The key of the text in a JSON Lines file.")]
 
 
-def tokenizer_of(model: str, required: bool = True) -> Any:
-    """The model's own, or None. Without its files, transformers would make up an empty one."""
+def tokenizer_of(model: str) -> Any:
+    """The model's own. Without its files, transformers would make up an empty one."""
     from transformers import AutoTokenizer  # an extra
 
     from qops.checkpoints.files import Source
 
     if not (found := list(filter(Source(model, {}).file, _TOKENIZER_FILES))):
-        if required:
-            raise ValueError(f"{model} has no tokenizer to read the text with")
-        return None
+        raise ValueError(f"{model} has no tokenizer to read the text with")
     try:
         tokenizer = AutoTokenizer.from_pretrained(model)
     except Exception as error:  # the tokenizers package raises this very class
         raise ValueError(f"{model} has no tokenizer that loads from {', '.join(found)}: {error}") from error
     if set(tokenizer.get_vocab()) <= {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}:
-        if required:
-            raise ValueError(f"{model} has no tokenizer: it has {found[0]}, but no vocabulary")
-        return None
+        raise ValueError(f"{model} has no tokenizer: it has {found[0]}, but no vocabulary")
     return tokenizer
 
 

@@ -96,3 +96,17 @@ def test_text_calibrates_an_encoder_decoder_but_no_speech_model(quantize, refuse
         "quantize", tmp_path / "whisper", tmp_path / "no", "--calibration", prose
     )
     assert "needs a causal language model" in refused("eval", tmp_path / "out", "--text", prose)
+
+
+@pytest.mark.hub
+@torch.no_grad()
+def test_a_pretrained_encoder_keeps_its_meaning_and_its_modules(quantize, tmp_path):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    quantize(name, tmp_path, "--scheme", "fp8")
+    assert (tmp_path / "1_Pooling/config.json").is_file()
+    inputs = transformers.AutoTokenizer.from_pretrained(tmp_path)(
+        "A cat sits on the mat.", return_tensors="pt"
+    )
+    models = qops.from_pretrained(tmp_path), transformers.AutoModel.from_pretrained(name)
+    assert len(quantized_names(models[0])) == 36
+    assert torch.cosine_similarity(*(model(**inputs)[0].mean(1) for model in models)) > 0.99
