@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from qops.fuse import nodes
@@ -53,12 +52,7 @@ def _before_rotation(rotated: Node) -> tuple[Node, Node, Node]:
     )
     halves, *axis = _arguments(turned, aten.cat.default)
     need(len(halves) == 2 and axis in ([-1], [3]))
-    need(
-        all(
-            isinstance(node, Node) and isinstance(node.meta.get("val"), torch.Tensor)
-            for node in (x, cos, sin)
-        )
-    )
+    need(all(map(nodes.is_tensor, (x, cos, sin))))
     dim = fake(rotated).shape[-1]
     need(isinstance(dim, int) and nodes.shape_and_dtype(x) == nodes.shape_and_dtype(rotated))
     for half, start in (halves[1], 0), (_arguments(halves[0], aten.neg.default)[0], dim // 2):

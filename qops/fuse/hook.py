@@ -6,7 +6,9 @@ custom passes of Inductor's config, it takes no place that is the user's, and it
 
 from __future__ import annotations
 
+import copy
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,22 @@ def _enabled() -> bool:
     return setting == "1"
 
 
+def rewrite(module: torch.fx.GraphModule) -> None:
+    """It is shown every graph in the process. Each is right without it, so a failure costs only speed."""
+    if not any(map(nodes.is_ours, module.graph.nodes)):
+        return
+    original = copy.deepcopy(module.graph)
+    try:
+        fuse_layers(module.graph)
+        fuse_attention(module.graph)
+        fuse_norms(module.graph)
+        drop_autograd(module.graph)
+        module.graph.lint()
+    except Exception as error:
+        module.graph = original
+        warnings.warn(f"qops could not fuse a graph, so it runs more slowly ({error!r})", stacklevel=2)
+
+
 class _Pass(CustomGraphModulePass):
     """Runs the pass that the device had, if any, and then fuses."""
 
@@ -43,10 +61,7 @@ class _Pass(CustomGraphModulePass):
             self.earlier(module)
         # AOTInductor's packages outlive a release, so they must not hold the private op.
         if _enabled() and V.aot_compilation is not True:
-            fuse_layers(module.graph)
-            fuse_attention(module.graph)
-            fuse_norms(module.graph)
-            drop_autograd(module.graph)
+            rewrite(module)
 
     def uuid(self) -> Any:
         earlier = self.earlier.uuid() if self.earlier else None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch._guards import detect_fake_mode
 from torch._inductor import config
+from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node
 
 from qops.backends import dispatch
@@ -60,6 +61,21 @@ def calls_of(graph: Graph, op: Any) -> list[Node]:
     return [node for node in graph.nodes if node.args and node.args[0] is op]
 
 
+def is_ours(node: Node) -> bool:
+    ops = (op for op in (node.target, *node.args[:1]) if isinstance(op, torch._ops.OpOverload))
+    return any(op.namespace in ("qops", "_qops") for op in ops)
+
+
+def is_tensor(argument: Any) -> bool:
+    """A node may also stand for a size or a number."""
+    return isinstance(argument, Node) and isinstance(argument.meta.get("val"), Tensor)
+
+
+def is_contiguous(node: Node) -> bool:
+    """As our ops' results are. What takes their place must be too, since a later op may read by strides."""
+    return is_contiguous_or_false(fake(node))
+
+
 def fake(node: Node) -> Tensor:
     return node.meta["val"]
 
@@ -101,5 +117,7 @@ def elements(node: Node) -> Hashable:
 def value(argument: Any) -> Hashable:
     """Equal for two arguments that are surely equal."""
     if isinstance(argument, Node):
+        if isinstance(size := argument.meta.get("val"), torch.SymInt):
+            return str(size)  # its steps may branch and join again, and take exponential time to follow
         return elements(argument), str(getattr(argument.meta.get("val"), "shape", None))
     return tuple(map(value, argument)) if isinstance(argument, list | tuple) else argument

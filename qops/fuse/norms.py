@@ -30,23 +30,22 @@ class Norm:
 
     def __init__(self, rsqrt: Node) -> None:
         self.steps: set[Node] = set()
-        shifted, self.epsilon = self._arguments(*self._arguments(rsqrt, aten.rsqrt.default), *_ADDS)
+        shifted, self.epsilon = self._sum(*self._arguments(rsqrt, aten.rsqrt.default))
         squares, axes, *keeps_axis = self._arguments(shifted, aten.mean.dim)
         base, exponent = self._arguments(squares, aten.pow.Tensor_Scalar, aten.mul.Tensor)
         self.x = self._before_casts(base)
         need(self._before_casts(exponent) is self.x if squares.target is aten.mul.Tensor else exponent == 2)
-        need(keeps_axis == [True] and axes in ([-1], [fake(self.x).ndim - 1]))
+        need(fake(self.x).ndim and keeps_axis == [True] and axes in ([-1], [fake(self.x).ndim - 1]))
 
         scaled, other = self._product_of(rsqrt)
         need(self._before_casts(other) is self.x)
         weighted, weight = self._product_of(self._after_casts(scaled))
         self.result, self.weight, self.offset = self._after_casts(weighted), self._before_casts(weight), 0.0
         if self.weight.target in _ADDS:
-            weight, self.offset = self._arguments(self.weight, *_ADDS)
+            weight, self.offset = self._sum(self.weight)
             self.weight = self._before_casts(weight)
 
         like, k = fake(self.x), fake(self.x).shape[-1]
-        need(isinstance(self.epsilon, int | float) and isinstance(self.offset, int | float))
         need(like.dtype in (torch.float16, torch.bfloat16) and fake(self.result).dtype == like.dtype)
         need(isinstance(k, int) and k % 8 == 0 and k <= MAX_INPUTS)
         need(self.weight.op in ("placeholder", "get_attr") and self.weight < self.x)
@@ -56,13 +55,19 @@ class Norm:
             need(step is self.result or self.steps.issuperset(step.users))
 
     def _arguments(self, node: Any, *targets: Any) -> Any:
-        need(isinstance(node, Node) and node.target in targets and not node.kwargs)
+        need(nodes.is_tensor(node) and node.target in targets and not node.kwargs)
         self.steps.add(node)
         return node.args
 
+    def _sum(self, node: Any) -> tuple[Any, float]:
+        """The two terms of something plus a constant."""
+        term, constant, *alpha = self._arguments(node, *_ADDS)
+        need(not alpha and isinstance(constant, int | float))
+        return term, constant
+
     def _before_casts(self, node: Any) -> Node:
         """Stops at the first value of 16 bits."""
-        need(isinstance(node, Node))
+        need(nodes.is_tensor(node))
         while node.target is CAST and fake(node).dtype == torch.float32:
             node, _ = self._arguments(node, CAST)
         return node
@@ -92,7 +97,8 @@ def fuse_norms(graph: Graph) -> None:
         terms = _terms(norm.x)
         leaves = is_block and any(user.op == "output" for user in norm.result.users)
         between_layers = any(map(_is_result, terms)) and (leaves or _is_input(norm.result))
-        if between_layers and nodes.may_fuse_arithmetic(fake(norm.x).device):
+        is_dense = nodes.is_contiguous(norm.x) and nodes.is_contiguous(norm.result)
+        if between_layers and is_dense and nodes.may_fuse_arithmetic(fake(norm.x).device):
             _replace(norm, *terms)
 
 
