@@ -172,6 +172,8 @@ def _linear_fake(x: Tensor, *rest: Any) -> Tensor:
 def _linear_backward(ctx: Any, grad_y: Tensor) -> tuple:
     """Only the bias has a gradient."""
     *others, bias = ctx.needs_input_grad
+    if any(others):
+        raise NotImplementedError("qops::linear_a8 has a gradient for the bias alone, and none for a scale")
     return *(None for _ in others), grad_y.sum_to_size(grad_y.shape[-1]) if bias else None
 
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from qops.backends import cuda, dispatch
+from qops.ops.derivatives import autograd_kernel
 
 # Called by the fakes of the layers' ops, and so before a compilation looks in any cache.
 ON_TRACE: list[Callable[[], None]] = []
@@ -39,18 +40,19 @@ def define(
     namespace, _, name = qualified.partition("::")
     library = _LIBRARIES[namespace]
     library.define(name + bracket + signature, tags=(torch.Tag.pt2_compliant_tag, strides))
+    op = getattr(getattr(torch.ops, namespace), name).default
     library.impl(name, run, "CompositeExplicitAutograd")
     if fake:
         torch.library.register_fake(qualified, fake, lib=library)
     if backward:
-        torch.library.register_autograd(qualified, backward, setup_context=setup_context, lib=library)
+        library.impl(name, autograd_kernel(op, backward, setup_context), "Autograd", with_keyset=True)
     elif namespace == "_qops":
         library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     if hands_back and backward:
         define(f"_qops::{name}({signature}", run, fake, strides=strides)
     if hands_back:
         define(f"_qops::{name}_in_python({signature}", run, fake, strides=strides)
-    return getattr(getattr(torch.ops, namespace), name).default
+    return op
 
 
 def skip_autograd(name: str) -> None:

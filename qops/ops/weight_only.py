@@ -102,6 +102,8 @@ def _linear_backward(ctx: Any, grad_y: Tensor) -> tuple:
     """Gradients for x and the bias. Only the packed weight was kept, so it is decoded again here."""
     extent, *tensors, token_scales = ctx.saved_tensors
     grad_x = grad_bias = None
+    if any(ctx.needs_input_grad[1:-2]) or ctx.needs_input_grad[-1]:
+        raise NotImplementedError("qops::linear has gradients for x and the bias alone, and none for a scale")
     if ctx.needs_input_grad[0]:
         grad_x = grad_y @ _dequantize_op(extent.to(grad_y.dtype), *tensors, ctx.weight_type)
         if token_scales is not None:

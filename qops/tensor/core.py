@@ -25,10 +25,11 @@ from qops.backends import dispatch
 from qops.formats import awq, gptq, marlin, qqq
 from qops.layout import LAYOUT_VERSION, PackedWeight, pack, unpack
 from qops.ops import a8
+from qops.ops.derivatives import is_transformed
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, PlainWeight, Scheme
 
 HANDLERS: dict[Any, Callable] = {}  # by ATen op; `handlers` fills it
-ON_NEW_WEIGHT: list[Callable[[], None]] = []
+ON_NEW_WEIGHT: list[Callable[[], object]] = []
 _PARTS = PackedWeight._fields[:-1]  # the fields that hold tensors
 _linear_directly = torch.ops._qops.linear.default._op
 
@@ -291,6 +292,8 @@ class MarlinQTensor(Tensor):
             if func is torch.matmul or func is Tensor.matmul or func is Tensor.__matmul__:
                 return matmul(*args)
             if func is torch._has_compatible_shallow_copy_type:
+                if not isinstance(args[0], MarlinQTensor):
+                    return False
                 _prepare_for_swap(args[0])
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
@@ -399,7 +402,21 @@ class _OverChannels(torch.autograd.Function):
         return F.linear(grad_y, ops.dequantize(w)), *(None for _ in w)
 
 
-def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None = None) -> Tensor:
+def _transformed(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None) -> Tensor:
+    """`_product` under `torch.func`: the kernel gives the value, and a dense product all derivatives."""
+    packed = operand_of(w)
+    dense = ops.dequantize(packed._replace(extent=packed.extent.to(x.dtype)))
+    value = (
+        _product(x.detach(), w, True, bias if bias is None else bias.detach(), True) if transpose else None
+    )
+    y = x @ (dense.t() if transpose else dense)
+    y = y if bias is None else y + bias
+    return y if value is None else value + (y - y.detach())
+
+
+def _product(
+    x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None = None, is_constant: bool = False
+) -> Tensor:
     """x @ W.T + bias, or x @ W + bias without `transpose`, where W is the [N, K] weight that `w` packs."""
     packed = operand_of(w)
     # Asking about any device first spares most calls the cost of `x.device`.
@@ -410,6 +427,8 @@ def _product(x: Tensor, w: MarlinQTensor, transpose: bool, bias: Tensor | None =
     elif x.dtype != packed.extent.dtype:
         hint = "; pass 8-bit values as qops.QuantizedTokens" * (x.dtype in ACTIVATION_DTYPES.values())
         raise TypeError(f"x has dtype {x.dtype}, but the quantized weight has {packed.extent.dtype}{hint}")
+    if not is_constant and is_transformed():
+        return _transformed(x, w, transpose, bias)
     if not transpose:
         y = _OverChannels.apply(x, *packed._replace(extent=packed.extent.to(x.dtype)))
         return y if bias is None else y + bias

@@ -149,6 +149,8 @@ def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor
     inline.before_write()
     for name, t in parts_of(target).items():
         t.copy_(getattr(source, name), non_blocking)
+        # Autograd keeps the parts for the backward pass, and does not count the writes made down here.
+        torch.autograd.graph.increment_version(t)
     return target
 
 

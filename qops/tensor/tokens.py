@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qops.layout import pack_tokens, unpack_tokens
 from qops.ops import a8
+from qops.ops.derivatives import is_transformed
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES
 from qops.tensor.core import MarlinQTensor, operand_of
 
@@ -69,4 +70,6 @@ def _linear(input: QuantizedTokens, weight: Tensor, bias: Tensor | None = None) 
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
         dtype = torch.get_autocast_dtype(q.device.type)
         w, bias = w._replace(extent=w.extent.to(dtype)), None if bias is None else bias.to(dtype)
+    if bias is not None and is_transformed():
+        return a8.linear_quantized(q, input.scales, w) + bias
     return a8.linear_quantized(q, input.scales, w, bias)

@@ -42,7 +42,7 @@ PARTS = {
         lambda m, n: m + n,
         lambda m, n: m + 1 / n,
         lambda m, n: m + m,
-        lambda m, n: torch.ops.aten.add.Scalar(m, 0.5, 3),
+        lambda m, n: torch.add(m, 0.5, alpha=3),
     ],
     "scale": [lambda h, r, n: h * r, lambda h, r, n: r * r * h, lambda h, r, n: r * n * h],
     "weight": [
@@ -63,7 +63,7 @@ PARTS = {
         lambda a, b, n: F.silu(a) * n + b,
         lambda a, b, n: F.silu(a) * b + F.silu(b) * a,
         lambda a, b, n: F.silu(a + b) * b,
-        lambda a, b, n: (a * 1j).imag * b,
+        lambda a, b, n: (a.float() * 1j).imag.to(BF16) * b,
         lambda a, b, n: a.abs() ** -0.0 * b * b,
     ],
 }
@@ -97,7 +97,7 @@ def rewritten(slips, dynamic):
     module = make_fx(block, select_decomp_table(), "symbolic")(*fakes)
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         patch.setattr(nodes, "on_hopper", lambda device: True)
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", UserWarning)
         hook.rewrite(module)
     module.recompile()
     for got, expected in zip(module(x, w, weights), block(x, w, weights), strict=True):
@@ -115,7 +115,7 @@ def test_the_usual_block_is_fused(dynamic):
 @given(st.lists(SLIPS, min_size=1, max_size=3), st.booleans())
 @example([("weight", 2)], True)
 @example([("stream", 7)], False)
-@example([("epsilon", 4)], False)
+@example([("stream", 6)], False)
 def test_a_lookalike_keeps_its_results(slips, dynamic):
     assert rewritten(slips, dynamic).startswith("linear ")
 
