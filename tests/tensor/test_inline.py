@@ -118,6 +118,10 @@ def test_a_layer_costs_one_guard_and_a_tie_may_be_undone():
     names = [guard.name for guard in guards]
     assert [name.rpartition("]")[2] for name in names if "['weight']" in name] == ["._signature"] * 3
 
+    compiled, graphs = traced(model)
+    assert torch.equal(compiled(x), model(x))
+    assert sum(t.numel() == 0 for t in graphs[0]) == 2  # the extents
+
     other, model[2].weight = model[2].weight, model[0].weight
     compiled, _ = traced(model)
     tied = compiled(x)
