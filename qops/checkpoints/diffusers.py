@@ -91,7 +91,8 @@ class QopsDiffusersQuantizer(DiffusersQuantizer):
         self.layers = plan_layers(view, self.files, KeyMap(view, []), request.dialect, chosen)
         self.claimed = {key for layer in self.layers.values() for key in layer.keys}
         self.keys[:] = [*(key for key in self.keys if key not in self.claimed), *self.layers]
-        self.model, self.for_disk = model, {}
+        self.model = model
+        self.for_disk: dict[nn.Module, Tensor] = {}
 
     @torch.inference_mode(False)
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:

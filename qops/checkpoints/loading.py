@@ -80,7 +80,7 @@ def _refuse_config(path_or_id: str, request: Request) -> None:
 def take_options(path_or_id: str, kwargs: dict[str, Any]) -> tuple[Source, dict[str, Any]]:
     """Takes out the hub's options, and those that a config would swallow though the model needs them too."""
     source = Source(path_or_id, {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs})
-    kept = {name: kwargs.pop(name) for name in ("dtype", "torch_dtype") if name in kwargs}
+    kept: dict[str, Any] = {name: kwargs.pop(name) for name in ("dtype", "torch_dtype") if name in kwargs}
     kept |= {name: kwargs[name] for name in ("trust_remote_code", "code_revision") if name in kwargs}
     return source, kept
 

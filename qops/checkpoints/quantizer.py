@@ -181,21 +181,19 @@ class _Load(WeightConverter):
         request, keys = quantizer.request, KeyMap(model, transforms)
         chosen = [] if request.config is None else choose_layers(model, request.config, request.filter_fn)[0]
         resized = _resized_head(model, files, keys) if request.resizes_head else {}
-        for key, name in resized.items():  # the plan passes them, and transformers never sees them
+        for key, name in resized.items():  # so that the plan passes them
             files.entries[key] = replace(files.entries[key], shape=tuple(keys.targets[name].shape))
         self.files, self.layers = files, plan_layers(model, files, keys, request.dialect, chosen)
         self.claims = {keys.renamed(key): name for name, layer in self.layers.items() for key in layer.keys}
-        self.dropped = set(map(keys.renamed, resized))
+        self.claims |= {keys.renamed(key): name for key, name in resized.items()}
         claimed = {key for layer in self.layers.values() for key in layer.keys}
         self.unloaded = [key for key in files.entries if key not in claimed and not keys.resolve(key)[0]]
         self.shapes = {name: w.shape for name, w in model.named_parameters()}
         # Largest first: a layer's temporaries then fit in the memory that later layers have yet to take.
-        self.pending = sorted(self.layers, key=lambda name: keys.targets[name].numel())
+        self.pending = sorted([*self.layers, *resized.values()], key=lambda name: keys.targets[name].numel())
         self.for_disk: list[str] = []  # transformers cannot write these there, so they wait for accelerate
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        if source_key in self.dropped:
-            return f"{source_key} (of another size)", METHOD
         return (self.claims[source_key], METHOD) if source_key in self.claims else (source_key, None)
 
     def __deepcopy__(self, memo: dict) -> _Load:
@@ -206,7 +204,8 @@ class _Load(WeightConverter):
 
     def convert(self, layer_name: str, model: Any = None, hf_quantizer: Any = None, **kwargs: Any) -> dict:  # type: ignore[override]
         """Called once for each layer. It answers with whichever comes next in our own order."""
-        name = self.pending.pop()
+        if (name := self.pending.pop()) not in self.layers:
+            return {}  # a head of another size: it stays missing, and so is initialized
         if (device := get_device(hf_quantizer.device_map, name)) != "disk":
             return {name: self.read(name, model.get_submodule(name.rpartition(".")[0]), device)}
         self.for_disk.append(name)

@@ -35,7 +35,7 @@ class Ferry:
             if self.device is not None:
                 for module in self.model.modules():
                     # accelerate would fetch each weight again for every batch, and over calibration's edits.
-                    forward = module._old_forward if hooks_of(module) else None
+                    forward: Any = module._old_forward if hooks_of(module) else None
                     if module in self._loads:
                         forward = functools.partial(self._call, module, forward or module.forward)
                     if forward is not None:
