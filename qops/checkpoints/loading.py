@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from qops.checkpoints.claims import read_config, read_config_dict
 from qops.checkpoints.classes import class_for
 from qops.checkpoints.dialects import QUANTIZED_TENSORS, method_of, parse
-from qops.checkpoints.dialects.gptq import respell
+from qops.checkpoints.dialects.settings import respell
 from qops.checkpoints.files import Source
 from qops.checkpoints.quantizer import Request
 from qops.quantize.layers import Configs, Filter
@@ -29,7 +29,7 @@ _HUB_OPTIONS = (
     "token",
 )
 _SETTINGS_KEYS = ("quantization_config", "compression_config")
-_SETTINGS_FILES = ("quantize_config.json", "quant_config.json")
+_SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 
 class AlreadyQuantizedError(ValueError):
@@ -139,8 +139,6 @@ def take_settings(model_config: PreTrainedConfig, source: Source) -> tuple[str, 
             f"{source.path_or_id}/config.json: quantization_config is {settings!r}, not an object"
         )
     settings = respell(settings)
-    if method_of(settings) == "gptq" and "checkpoint_format" not in settings:
-        # Nothing in the tensors tells v1 from v2, and some tools copy only the older keys into config.json.
-        _, repeated = next(beside, ("", {}))
-        settings = {key: repeated[key] for key in repeated.keys() & {"checkpoint_format"}} | settings
-    return "config.json", settings
+    # Some tools copy only the older keys into config.json, and no tensor shows a v2 or a rotation.
+    repeated = next((each for _, each in beside if method_of(each) == method_of(settings)), {})
+    return "config.json", repeated | settings

@@ -26,8 +26,10 @@ from qops.checkpoints.classes import is_repurposed, task_head
 from qops.checkpoints.dialects import QUANTIZED_TENSORS
 from qops.checkpoints.dialects.dialect import Dialect, LayerFormat
 from qops.checkpoints.files import TensorFiles
+from qops.checkpoints.strays import sift
 from qops.quantize.layers import Layer, is_conv1d, is_linear
 from qops.quantize.model import quantize_weight
+from qops.quantize.siblings import share_global_scales
 from qops.scheme import PlainWeight, scale_values
 from qops.tensor import from_plain
 
@@ -37,11 +39,12 @@ class StoredLayer:
     """A layer that the checkpoint holds quantized."""
 
     name: str  # in the checkpoint
-    keys: tuple[str, ...]
+    keys: tuple[str, ...]  # those that it reads, and any that transformers is to pass over
     format: LayerFormat
 
     def load(self, files: TensorFiles, module: nn.Module, device: Any) -> nn.Parameter:
-        like, keys = module.get_parameter("weight"), {key.rpartition(".")[2]: key for key in self.keys}
+        like, names = module.get_parameter("weight"), self.format.required + self.format.optional
+        keys = {name: key for name in names if (key := f"{self.name}.{name}") in self.keys}
         n, k = like.shape[::-1] if is_conv1d(module) else like.shape
         try:
             plain = self.format.read({name: files.read(key).to(device) for name, key in keys.items()}, n, k)
@@ -51,7 +54,7 @@ class StoredLayer:
                 plain = replace(plain, scales=plain.scales.bfloat16())
             w = from_plain(plain, like.dtype)
         except (TypeError, ValueError) as error:
-            paths = dict.fromkeys(files.entries[key].path for key in self.keys)  # a layer may span two shards
+            paths = dict.fromkeys(files.entries[key].path for key in keys.values())  # it may span shards
             raise ValueError(f"{' and '.join(paths)}: {self.name}: {error}") from None
         return nn.Parameter(w.t() if is_conv1d(module) else w, requires_grad=False)
 
@@ -63,8 +66,8 @@ class StoredLayer:
             )
         tables = scale_values(plain.scheme.weight_type, plain.scales), plain.offsets, plain.channel_scales
         if not all(t is None or t.isfinite().all() for t in tables):
-            name = next(name for name in self.format.required if name in ("scales", "s", "weight_scale"))
-            raise ValueError(f"{name} gives scales that are not finite")
+            names = [name for name in self.format.required if name == "s" or "scale" in name]
+            raise ValueError(f"{' or '.join(names)} gives scales that are not finite")
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,19 @@ class FloatLayer:
         w = files.read(key).to(device, module.get_parameter("weight").dtype)
         self.layer.check(w, f"{files.entries[key].path}: {key}")
         return quantize_weight(w, self.layer)
+
+
+@dataclass(frozen=True)
+class MisnamedWeight:
+    """A float weight that Quark, under transformers 5, has called `qweight` along with the quantized ones."""
+
+    keys: tuple[str]
+
+    def load(self, files: TensorFiles, module: nn.Module, device: Any) -> nn.Parameter:
+        return nn.Parameter(files.read(self.keys[0]).to(device, module.get_parameter("weight").dtype))
+
+
+Planned = StoredLayer | FloatLayer | MisnamedWeight
 
 
 class KeyMap:
@@ -107,26 +123,29 @@ class KeyMap:
 
 def plan_layers(
     model: Any, files: TensorFiles, keys: KeyMap, dialect: Dialect | None, chosen: list[Layer]
-) -> dict[str, StoredLayer | FloatLayer]:
+) -> dict[str, Planned]:
     """The weights that qops reads itself, by their name in the model. The rest are left to transformers."""
     resolved = {key: keys.resolve(key) for key in sorted(files.entries, key=dot_natural_key)}
-    stored_keys = defaultdict(list)
-    for key, (targets, _) in resolved.items():
-        name, _, tensor = key.rpartition(".")
-        if tensor in QUANTIZED_TENSORS and not targets:
-            stored_keys[name].append(key)
+    homeless = [key for key, (targets, _) in resolved.items() if not targets]
 
-    plan: dict[str, StoredLayer | FloatLayer] = {}
-    for name, own in stored_keys.items():
+    plan: dict[str, Planned] = {}
+    misnamed: dict[str, Planned] = {}
+    for name, own in _by_quantized_layer(files, homeless).items():
         targets, converted = keys.resolve(f"{name}.weight")
-        if targets:
+        if targets and not converted and own == [f"{name}.qweight"] and files.entries[own[0]].floating:
+            _check_float(files, own[0], keys.targets[targets[0]], converted)
+            misnamed[targets[0]] = MisnamedWeight((own[0],))
+        elif targets:
             plan[targets[0]] = _stored_layer(model, files, dialect, name, own, targets[0], converted)
         elif own == [f"{name}.scales"] and (files.read(own[0]) != 1).any():
             path = files.entries[own[0]].path
             raise ValueError(f"{path}: {own[0]} scales an activation function, which is not supported")
     _untie_quantized(model, plan)
+    first = next(iter(plan), None)
+    plan |= misnamed
 
     claimed = {key for layer in plan.values() for key in layer.keys}
+    chosen = _with_shared_scales(files, resolved, chosen)
     to_quantize = {f"{name}.weight": layer for layer in chosen for name in layer.modules}
     filled = set(plan)
     for key, (targets, converted) in resolved.items():
@@ -140,11 +159,42 @@ def plan_layers(
                 plan[targets[0]] = FloatLayer((key,), to_quantize[targets[0]])
     _check_complete(model, files, keys.targets.keys() - filled)
     check_model(_where(files), model, {name: keys.targets[name] for name in filled}, files.nbytes)
-    if dialect is not None and not plan:
+    if dialect is None:
+        return plan
+    if first is None and not dialect.cache:
         raise ValueError(
             f"{_where(files)} has no quantized layer, though its config says that it is quantized"
         )
+    dropped = sift(model, files, dialect, [key for key in homeless if key not in claimed])
+    if first is not None and isinstance(layer := plan[first], StoredLayer):
+        plan[first] = replace(layer, keys=(*layer.keys, *dropped))
     return plan
+
+
+def _by_quantized_layer(files: TensorFiles, keys: list[str]) -> dict[str, list[str]]:
+    """Those of `keys` whose layer shows that it is quantized, by a tensor's name or by its weight's width."""
+    layers = defaultdict(list)
+    for key in keys:
+        layers[key.rpartition(".")[0]].append(key)
+    return {
+        name: own
+        for name, own in layers.items()
+        if any(key.rpartition(".")[2] in QUANTIZED_TENSORS for key in own)
+        or ((weight := files.entries.get(f"{name}.weight")) and weight.bits <= 8)
+    }
+
+
+def _with_shared_scales(
+    files: TensorFiles, resolved: dict[str, tuple[list[str], bool]], chosen: list[Layer]
+) -> list[Layer]:
+    """A weight that transformers must assemble first is read as the meta tensor that it still is."""
+    sources = {targets[0]: key for key, (targets, converted) in resolved.items() if targets and not converted}
+
+    def read(layer: Layer) -> Tensor:
+        key = sources.get(f"{layer.name}.weight")
+        return layer.weight if key is None else files.read(key).to(layer.weight.dtype)
+
+    return share_global_scales(chosen, read)
 
 
 def _stored_layer(
@@ -168,12 +218,13 @@ def _stored_layer(
             "stacked experts, embeddings and layers that must be split or merged are not supported"
         )
 
-    own = own + [key for key in [f"{name}.weight"] if key in files.entries]
-    present = {key.rpartition(".")[2] for key in own}
+    present = {key.rpartition(".")[2] for key in (*own, f"{name}.weight") if key in files.entries}
     if (layer_format := dialect.layer((name, model_name), module, present)) is None:
         raise ValueError(f"{path}: {own[0]} is quantized, but the config leaves that layer in float")
     if missing := [f"{name}.{tensor}" for tensor in layer_format.required if tensor not in present]:
         raise ValueError(f"{path}: missing {', '.join(missing)}, which the quantization config calls for")
+    tensors = dict.fromkeys(("weight", *layer_format.required, *layer_format.optional))
+    own = [f"{name}.{tensor}" for tensor in tensors if tensor in present]
 
     # AutoGPTQ gives a bias of zeros to layers that have none. Any other is part of the model.
     if module.bias is None and (bias := f"{name}.bias") in files.entries:

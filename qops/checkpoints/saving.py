@@ -6,7 +6,9 @@ import contextlib
 import copy
 import json
 import os
-from collections.abc import Iterator
+import re
+import warnings
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from qops.checkpoints import contents
-from qops.checkpoints.dialects import WRITERS
+from qops.checkpoints.dialects import WRITERS, readers
 from qops.checkpoints.dialects.dialect import Writer
 from qops.checkpoints.staging import staging
 from qops.checkpoints.stand_in import StandIn, twin_of
@@ -130,10 +132,34 @@ def encode(model: Any, state: dict[str, Tensor], writer: Writer, rename: bool) -
         # The engines also build layers that transformers has no place for, such as a drafter of tokens.
         spare = floats.keys() - model.state_dict().keys()
         left += sorted(key.removesuffix(".weight") for key in spare if floats[key].ndim == 2)
-        model.config.quantization_config = writer.config(left, head)
+        packed = [name for name in linears if f"{names(name)[0]}.weight_packed" in tensors]
+        writer.objections |= readers.initializing_objections(model, packed)
+        writer.objections |= readers.fusing_objections(dict.fromkeys(left) | writer.schemes, tensors)
+        model.config.quantization_config = writer.config(left, _experts_and_routers(model, quantized), head)
         if f"{head}.weight" in quantized:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    if writer.objections:
+        lines = (f"\n- {objection} (first at {where})" for objection, where in writer.objections.items())
+        warnings.warn(f"qops opens this checkpoint, but not every reader will:{''.join(lines)}", stacklevel=3)
     return tensors
+
+
+def _experts_and_routers(model: Any, quantized: Collection[str]) -> list[str]:
+    """Patterns for the float ones. To the engines they are linear layers, under other parents' names."""
+    names: list[str] = []
+    for parent, block in model.named_modules():
+        experts = getattr(block, "experts", None)
+        if isinstance(experts, nn.Module) and any(w.ndim == 3 for w in experts.parameters(recurse=False)):
+            names += (
+                f"{parent}.{leaf}"
+                for leaf, child in block.named_children()
+                if not is_linear(child) and any(w.ndim >= 2 for w in child.parameters(recurse=False))
+            )
+    taken = {part for key in quantized for part in key.split(".")}
+    patterns = (
+        re.escape(name) if (leaf := name.rpartition(".")[2]) in taken else rf".*\.{leaf}" for name in names
+    )
+    return [rf"{pattern}(\..*)?$" for pattern in dict.fromkeys(patterns)]
 
 
 def _original_keys(model: Any, state: dict[str, Tensor]) -> dict[str, str]:

@@ -15,6 +15,8 @@ from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, WEIGHT_TYPES, PlainWeight, Sc
 
 ALL_CHANNELS = -1
 _SCALE_DTYPES = {"nvfp4": (torch.float8_e4m3fn,), "mxfp4": (torch.uint8,)}
+_EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+_FP8_BLOCK, _MX_GROUP = 128, 32
 _FINEST_GROUP = 8  # below this, repeated scales would outweigh the codes
 _MOST_PADDING = 256  # columns for each input: every input alone in a group of the largest usual size
 
@@ -34,6 +36,7 @@ class Encoding:
     # Beyond the format: `weight_offset`, `weight_channel_scale`, or more groups than the size accounts for.
     extended: bool = False
     activations: str | None = None
+    byte_scales: bool = False  # MXFP8, for writing: a reader sees it in the dtype
 
     @property
     def unpacked(self) -> bool:
@@ -41,19 +44,25 @@ class Encoding:
         return (self.weight_type, self.activations) == ("int4", "int8")
 
 
-def read_compressed(tensors: Mapping[str, Tensor], encoding: Encoding, n: int, k: int) -> PlainWeight:
-    """The [n, k] weight that `tensors` hold."""
+def read_compressed(
+    tensors: Mapping[str, Tensor], encoding: Encoding, n: int, k: int, scale_name: str = "weight_scale"
+) -> PlainWeight:
+    """The [n, k] weight that `tensors` hold. FP8 releases and ModelOpt lay theirs out in the same way."""
     name, size = encoding.weight_type, encoding.group_size
     if "weight_shape" in tensors and (shape := tensors["weight_shape"].tolist()) != [n, k]:
         raise ValueError(f"weight_shape is {shape}, but the model's config makes it {[n, k]}")
     codes = _read_codes(tensors, name, n, k)
 
-    scales, g_idx = tensors["weight_scale"], tensors.get("weight_g_idx")
+    scales, g_idx = tensors[scale_name], tensors.get("weight_g_idx")
+    if scales.dtype in _EXPONENT_DTYPES and name in ("fp8", "mxfp4"):
+        scales = scales.view(torch.uint8)
+        if name == "fp8":  # bfloat16 holds each of these powers of two
+            scales = scales.view(torch.float8_e8m0fnu).float().bfloat16()
     if g_idx is not None and not encoding.act_order and (g_idx == -1).all():
         g_idx = None  # allocated and never filled in
     ragged = encoding.extended and g_idx is not None and scales.ndim == 2
     groups = scales.shape[1] if ragged else group_count(k, size)
-    label = f"weight_scale (group size {size}, {k} inputs)"
+    label = f"{scale_name} (group size {size}, {k} inputs)"
     scales = _per_channel(label, scales, _SCALE_DTYPES.get(name, FLOAT_DTYPES), encoding, n, groups)
     zeros = _read_zeros(tensors.get("weight_zero_point"), encoding, n, groups)
     if g_idx is not None:
@@ -74,19 +83,24 @@ def read_compressed(tensors: Mapping[str, Tensor], encoding: Encoding, n: int, k
 
     channel_scales = tensors.get("weight_channel_scale")
     if (global_scale := tensors.get("weight_global_scale")) is not None:
-        expect("weight_global_scale", global_scale.flatten(), (1,), FLOAT_DTYPES)
-        channel_scales = (1 / global_scale.float()).flatten().repeat(n)
+        expect("weight_global_scale", global_scale.flatten(), (1,), (*FLOAT_DTYPES, torch.float64))
+        channel_scales = _reciprocal(global_scale).flatten().repeat(n)
     scheme = replace(scheme, activations=encoding.activations)
     return PlainWeight(scheme, codes, scales, zeros, tensors.get("weight_offset"), channel_scales, g_idx)
 
 
+def _reciprocal(scale: Tensor) -> Tensor:
+    return (1 / scale.to(torch.promote_types(scale.dtype, torch.float32))).float()
+
+
 def _read_codes(tensors: Mapping[str, Tensor], weight_type: str, n: int, k: int) -> Tensor:
     kind = WEIGHT_TYPES[weight_type]
-    if (packed := tensors.get("weight_packed")) is not None and weight_type != "fp8":
+    name = "weight_packed" if "weight_packed" in tensors else "weight"
+    if weight_type.endswith("fp4") or (name == "weight_packed" and weight_type != "fp8"):
         dtype = torch.int32 if kind.integer else torch.uint8
         words = -(-k * kind.bits // (8 * dtype.itemsize))
-        expect(f"weight_packed ({kind.bits} bits, {k} inputs)", packed, (n, words), (dtype,))
-        return unpack_fields(packed, kind.bits, axis=1)[:, :k]
+        expect(f"{name} ({kind.bits} bits, {k} inputs)", tensors[name], (n, words), (dtype,))
+        return unpack_fields(tensors[name], kind.bits, axis=1)[:, :k]
     weight = tensors["weight"]
     expect("weight", weight, (n, k), (torch.int8 if kind.integer else torch.float8_e4m3fn,))
     return _biased("weight", weight, kind.bits) if kind.integer else weight.view(torch.uint8)
@@ -154,7 +168,9 @@ def write_compressed(plain: PlainWeight) -> tuple[dict[str, Tensor], Encoding]:
 
     tables: dict = {"scales": plain.scales, "zeros": plain.zeros}
     divisor = math.gcd(k, size)
-    if _FINEST_GROUP <= divisor < size and not (act_order or extended or kind.group_size):
+    if name == "fp8" and not (act_order or extended) and (special := _write_fp8_scales(plain, size)):
+        tables["scales"], encoding = special
+    elif _FINEST_GROUP <= divisor < size and not (act_order or extended or kind.group_size):
         tables |= plain.group_columns(torch.arange(0, k, divisor, device=plain.codes.device) // size)
         encoding = replace(encoding, group_size=divisor, true_group_size=size)
 
@@ -167,12 +183,28 @@ def write_compressed(plain: PlainWeight) -> tuple[dict[str, Tensor], Encoding]:
         tensors["weight"] = plain.codes.view(torch.float8_e4m3fn)
     else:
         tensors["weight_packed"] = pack_fields(plain.codes, kind.bits, axis=1, dtype=torch.uint8)
-    tensors["weight_scale"] = tables["scales"].view(_SCALE_DTYPES.get(name, (plain.scales.dtype,))[0])
+    tensors["weight_scale"] = tables["scales"].view(_SCALE_DTYPES.get(name, (tables["scales"].dtype,))[0])
     if plain.zeros is not None:
         tensors["weight_zero_point"] = pack_fields(tables["zeros"], kind.bits, axis=0)
     if act_order:
         tensors["weight_g_idx"] = plain.input_groups().int()
     return tensors, encoding
+
+
+def _write_fp8_scales(plain: PlainWeight, size: int) -> tuple[Tensor, Encoding] | None:
+    """The engines take no FP8 in groups, unless those make a channel, blocks or MXFP8."""
+    scales, k = plain.scales, plain.codes.shape[1]
+    if scales.shape[1] == 1:
+        return scales, Encoding("fp8", PER_CHANNEL)
+    if size == _MX_GROUP and k % size == 0 and scales.dtype == torch.bfloat16:
+        exponents = scales.float().to(torch.float8_e8m0fnu)
+        if torch.equal(exponents.float(), scales.float()):
+            return exponents.view(torch.uint8), Encoding("fp8", size, byte_scales=True)
+    for channels in (size, _FP8_BLOCK):
+        blocks = scales[::channels]
+        if torch.equal(blocks.repeat_interleave(channels, dim=0)[: len(scales)], scales):
+            return blocks, Encoding("fp8", size, channels)
+    return None
 
 
 def _write_channel_scales(plain: PlainWeight) -> dict[str, Tensor]:
@@ -182,9 +214,15 @@ def _write_channel_scales(plain: PlainWeight) -> dict[str, Tensor]:
     if scales is None:
         return {"weight_global_scale": torch.ones(1)}
     # The file's scale divides. 1 / (1 / x) is x whenever x is itself a reciprocal, but two neighbours may
-    # have the same one. Tools mostly write a 16-bit number, so that is tried first.
+    # have the same one. Tools mostly write a 16-bit number, so that is tried first. ModelOpt's multiplier
+    # may be the reciprocal of no float32 at all: other readers round the float64 as they load it.
     nearest = 1 / scales[:1]
-    for global_scale in (nearest.bfloat16().float(), nearest.half().float(), nearest):
-        if (1 / global_scale == scales).all():
+    for global_scale in (
+        nearest.bfloat16().float(),
+        nearest.half().float(),
+        nearest,
+        1 / scales[:1].double(),
+    ):
+        if (_reciprocal(global_scale) == scales).all():
             return {"weight_global_scale": global_scale}
     return {"weight_channel_scale": scales}

@@ -1,4 +1,4 @@
-"""4- and 8-bit fields in integer words, lowest bits first."""
+"""Fields of a few bits in integer words, lowest bits first."""
 
 from __future__ import annotations
 
@@ -30,6 +30,18 @@ def unpack_fields(words: Tensor, bits: int, axis: int, interleave: bool = False)
     if interleave:
         fields = fields.view(-1, 2, count // 2).mT
     return fields.reshape(*words.shape[:-1], words.shape[-1] * count).movedim(-1, axis)
+
+
+def unpack_stream(words: Tensor, bits: int, axis: int) -> Tensor:
+    """As `unpack_fields`, for 2 or 3 bits. The words are one stream of bits, and a field may straddle two."""
+    stream = unpack_fields(words, 8, axis).movedim(axis, -1)
+    # Eight fields fill a whole number of bytes.
+    runs = F.pad(stream, (0, -stream.shape[-1] % bits)).unflatten(-1, (-1, bits))
+    fields = []
+    for byte, shift in (divmod(bits * i, 8) for i in range(8)):
+        field = runs[..., byte] >> shift
+        fields.append(field | runs[..., byte + 1] << (8 - shift) if shift + bits > 8 else field)
+    return torch.stack(fields, dim=-1).flatten(-2).bitwise_and_((1 << bits) - 1).movedim(-1, axis)
 
 
 def pack_fields(

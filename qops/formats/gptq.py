@@ -5,9 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qops.formats.fields import WORD_DTYPES, fields_per_word, pack_fields, unpack_fields
+from qops.formats.fields import WORD_DTYPES, pack_fields, unpack_fields, unpack_stream
 from qops.formats.groups import read_grouping
 from qops.scheme import FLOAT_DTYPES, PlainWeight, expect
+
+WIDTHS = (2, 3, 4, 8)
 
 
 def read_gptq(
@@ -21,27 +23,39 @@ def read_gptq(
     v2: bool = False,
     shape: tuple[int, int] | None = None,
 ) -> PlainWeight:
-    """Without `qzeros` the weight is symmetric. `shape` is its [N, K], where that is known."""
+    """Without `qzeros` the weight is symmetric. `shape` is its [N, K], where that is known.
+
+    2- and 3-bit codes move to the middle of the 4-bit range, with their zero points.
+    """
+    if bits not in WIDTHS:
+        raise ValueError(f"qops reads GPTQ weights of 2, 3, 4 and 8 bits, not {bits!r}-bit ones")
     expect("qweight", qweight, qweight.shape, WORD_DTYPES)
-    count = fields_per_word(qweight, bits)
+    word = 8 * qweight.element_size()
     if qweight.ndim != 2 or scales.ndim != 2:
         raise ValueError(
             f"qweight and scales must be matrices, got {list(qweight.shape)} and {list(scales.shape)}"
         )
-    n, k = shape or (qweight.shape[1], qweight.shape[0] * count if g_idx is None else g_idx.numel())
+    n, k = shape or (qweight.shape[1], qweight.shape[0] * word // bits if g_idx is None else g_idx.numel())
     groups = scales.shape[0]
-    expect(f"qweight ({bits} bits, {k} inputs)", qweight, (-(-k // count), n), WORD_DTYPES)
+    expect(f"qweight ({bits} bits, {k} inputs)", qweight, (-(-k * bits // word), n), WORD_DTYPES)
     expect("scales", scales, (groups, n), FLOAT_DTYPES)
-    scheme, group_index = read_grouping(f"int{bits}", k, scales.T, group_size, g_idx)
+    scheme, group_index = read_grouping(f"int{max(bits, 4)}", k, scales.T, group_size, g_idx)
+    unpack, shift = (unpack_stream, 8 - (1 << (bits - 1))) if bits < 4 else (unpack_fields, 0)
 
     zeros = None
     if qzeros is not None:
-        expect(f"qzeros ({bits} bits)", qzeros, (groups, -(-n // count)), (qweight.dtype,))
-        zeros = unpack_fields(qzeros if v2 else qzeros + _ones(bits, qzeros.dtype), bits, axis=1)[:, :n].T
+        expect(f"qzeros ({bits} bits)", qzeros, (groups, -(-n * bits // word)), (qweight.dtype,))
+        if bits == 3 and not v2:  # its fields straddle words, so each lost its 1 alone
+            zeros = (unpack(qzeros, bits, axis=1) + 1) & 7
+        else:
+            zeros = unpack(qzeros if v2 else qzeros + _ones(bits, qzeros.dtype), bits, axis=1)
+        zeros = zeros[:, :n].T + shift
         if (zeros == scheme.type.midpoint).all():
             zeros = None
-    codes = unpack_fields(qweight, bits, axis=0)[:k].T
-    return PlainWeight(scheme, codes, scales.T, zeros, group_index=group_index)
+    codes = unpack(qweight, bits, axis=0)[:k].T
+    return PlainWeight(
+        scheme, codes.add_(shift) if shift else codes, scales.T, zeros, group_index=group_index
+    )
 
 
 def write_gptq(plain: PlainWeight, *, v2: bool = False) -> dict[str, Tensor]:

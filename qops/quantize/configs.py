@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -186,11 +186,13 @@ class Fp8Config(Config):
 @dataclass(frozen=True)
 class Nvfp4Config(Config):
     search: bool
+    least_peak: float = field(default=0.0, repr=False)  # of the layers that share the global scale
 
     def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
         scheme = Scheme("nvfp4", 16)
         # Files hold the global scale, so start from that. The bounds keep every product in float32's range.
-        global_scale = rounding.FP8_MAX * rounding.FP4_MAX / _peak(w).clamp(1e-30, 3.4e38)
+        peak = _peak(w).clamp(min=self.least_peak).clamp(1e-30, 3.4e38)
+        global_scale = rounding.FP8_MAX * rounding.FP4_MAX / peak
         scale = 1 / global_scale
         codes, scales = _in_blocks(
             w, importance, scheme, lambda g, e: rounding.to_nvfp4(g, e, scale, self.search, w.dtype)

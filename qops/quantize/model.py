@@ -16,6 +16,7 @@ from qops.quantize.ferry import Ferry
 from qops.quantize.layers import Configs, Filter, Layer, choose_layers
 from qops.quantize.offload import Homes, slots
 from qops.quantize.report import Report
+from qops.quantize.siblings import share_global_scales
 from qops.scheme import PER_CHANNEL
 from qops.tensor import MarlinQTensor
 
@@ -43,6 +44,7 @@ def quantize_model(
     for layer in layers:
         name = f"the weight of layer {layer.name!r}" if layer.name else "the model's weight"
         layer.check(homes.read((layer.module, "weight")), name)
+    layers = share_global_scales(layers, lambda layer: homes.read((layer.module, "weight")))
 
     skipped |= {n: "already quantized" for n, w in _weights(model).items() if isinstance(w, MarlinQTensor)}
     bytes_before = model_bytes(model)

@@ -100,9 +100,9 @@ def weights(**args):
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        ("gptq", {"bits": 3}, "config.json: 3-bit"),
-        ("gptq", {"bits": 2}, "config.json: 2-bit"),
-        ("gptq", {"dynamic": {".*q_proj": {"bits": 3}}}, "config.json: 3-bit"),
+        ("gptq", {"bits": 5}, "config.json: 5-bit"),
+        ("gptq", {"bits": 2}, r"_proj: qweight \(2 bits, \d+ inputs\) has shape"),
+        ("gptq", {"dynamic": {".*q_proj": {"bits": 1}}}, "config.json: 1-bit"),
         ("gptq", {"dynamic": {"(": {}}}, "config.json: .*malformed"),
         ("gptq", {"group_size": 0}, "config.json: group_size must be"),
         ("gptq", {"checkpoint_format": "bitblas"}, "config.json: the format 'bitblas'"),
@@ -125,7 +125,6 @@ def weights(**args):
         ("ct", {"format": "marlin-24"}, "config.json: the format 'marlin-24'"),
         ("ct", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "config.json: sparsity"),
         ("ct", {"transform_config": {"config_groups": {"u": {}}}}, "config.json: transforms"),
-        ("ct", {"kv_cache_scheme": {"num_bits": 8}}, "config.json: .*kv_cache_scheme"),
         ("ct", {"config_groups": {"W4A16": ["Linear"]}}, "config.json: .*malformed"),
     ],
 )

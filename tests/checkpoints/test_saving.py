@@ -3,6 +3,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.checkpoints.checks import (
 from tests.support.weights import KINDS, random_plain
 from tests.support.writer import Edit, Q, tiny
 
+PUBLISHED = Path(__file__).parent / "published"
 CONFIGS = {
     "int4": qops.marlin_int4(),
     "int4 short last group": qops.marlin_int4(128),
@@ -169,12 +171,14 @@ def test_transformers_opens_it_without_qops(tmp_path):
         "float experts": quantized(qops.marlin_int4(), "mixtral", bf16, num_local_experts=2),
     }
     beyond = {"conv1d": quantized(qops.marlin_int4(), "gpt2"), "offsets": with_weight("int4_offsets")}
+    models["a global scale in float64"] = qops.from_pretrained(PUBLISHED / "modelopt_nvfp4")
     beyond["qqq without whole tiles"] = quantized(qops.qqq_w4a8(32), inner=200)
     a8 = {
         "int8 activations": quantized(qops.qqq_w4a8(-1), inner=200),
         "fp8 activations": quantized(qops.w4a8_fp8()),
     }
-    for name, model in (models | beyond | a8).items():
+    qqq = {"qqq": quantized(qops.qqq_w4a8(), inner=256)}
+    for name, model in (models | beyond | a8 | qqq).items():
         model.save_pretrained(tmp_path / name)
     script = f"""if True:
         import pathlib, sys, torch, transformers
@@ -196,3 +200,4 @@ def test_transformers_opens_it_without_qops(tmp_path):
         assert relative_error(torch.load(tmp_path / name / "logits"), logits(model)) < 0.05, name
     for name in beyond:
         assert "qops_extension" in (tmp_path / name / "error").read_text()
+    assert (tmp_path / "qqq/error").exists()

@@ -147,16 +147,22 @@ def test_bad_qqq_tensors(edit, name, spoil, message, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("side", "key", "value", "message"),
+    ("side", "key", "value"),
     [
-        ("input_activations", "dynamic", False, "dynamic: False"),
-        ("input_activations", "symmetric", False, "symmetric: False"),
-        ("input_activations", "strategy", "tensor", "strategy: tensor"),
-        ("input_activations", "num_bits", 4, "num_bits: 4"),
-        ("weights", "symmetric", False, "weights have zero points"),
+        ("input_activations", "dynamic", False),
+        ("input_activations", "symmetric", False),
+        ("input_activations", "strategy", "tensor"),
+        ("input_activations", "num_bits", 4),
+        ("weights", "symmetric", False),
     ],
 )
-def test_other_kinds_of_w4a8_are_refused(edit, side, key, value, message, tmp_path):
+def test_other_kinds_of_w4a8_run_weight_only(edit, side, key, value, fixtures, tmp_path):
     with edit("ct_w4a8_ignore") as files:
         files.config["quantization_config"]["config_groups"]["group_0"][side][key] = value
-    assert_refused(tmp_path, f"W4A8 takes .*{message}")
+        for name in [name for name in files.tensors if side == "weights" and name.endswith("weight_scale")]:
+            files.tensors[name.replace("scale", "zero_point")] = files.tensors[name].mul(0).char()
+    with pytest.warns(UserWarning, match="asks for int[48] activations"):
+        model = qops.from_pretrained(tmp_path, dtype=torch.float32)
+    expected = load_file(fixtures / "checkpoints/ct_w4a8_ignore/expected.safetensors")
+    assert {s.activations for s in schemes(model).values()} == {None}
+    assert relative_error(logits(model, expected["input_ids"]), expected["logits"]) < 0.005

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -11,12 +10,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qops.checkpoints.dialects.dialect import LayerFormat, check_bits, check_group_size
+from qops.checkpoints.dialects import readers
+from qops.checkpoints.dialects.dialect import (
+    Dialect,
+    LayerFormat,
+    Writer,
+    check_bits,
+    check_group_size,
+    parse_block,
+)
+from qops.checkpoints.dialects.settings import words
 from qops.formats.compressed_tensors import ALL_CHANNELS, Encoding, read_compressed, write_compressed
-from qops.limits import MAX_FEATURES
 from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, PlainWeight
 
-TENSORS = (
+_TENSORS = (
     "weight_packed",
     "weight_scale",
     "weight_zero_point",
@@ -25,7 +32,9 @@ TENSORS = (
     "weight_global_scale",
     "weight_offset",
     "weight_channel_scale",
-    *(f"{side}_{name}" for side in ("input", "output") for name in ("scale", "zero_point", "global_scale")),
+)
+_ACTIVATION_TENSORS = tuple(
+    f"{side}_{name}" for side in ("input", "output") for name in ("scale", "zero_point", "global_scale")
 )
 _FORMAT_OF = {
     "int4": "pack-quantized",
@@ -35,7 +44,7 @@ _FORMAT_OF = {
     "nvfp4": "nvfp4-pack-quantized",
     "mxfp4": "mxfp4-pack-quantized",
 }
-_FORMATS = {*_FORMAT_OF.values(), "int-quantized", "naive-quantized", "mixed-precision"}
+_FORMATS = {*_FORMAT_OF.values(), "int-quantized", "mxfp8-quantized", "naive-quantized", "mixed-precision"}
 
 # compressed-tensors refuses an unknown key among a group's `weights`. So a weight that it would misread
 # carries this one, with a version.
@@ -44,15 +53,29 @@ _WEIGHT_TYPE = "qops_weight_type"  # for "qqq", which the format has no words fo
 _TRUE_GROUP_SIZE = "qops_group_size"  # among `observer_kwargs`, which it passes over
 # The activations that qops rounds itself.
 _PER_TOKEN = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
+_GROUP_SETTINGS = words("targets weights input_activations output_activations format")
+_ARGS_SETTINGS = words(f"""
+    num_bits type symmetric strategy group_size block_structure dynamic actorder scale_dtype zp_dtype
+    observer observer_kwargs {_EXTENSION} {_WEIGHT_TYPE}
+""")
 
 
-class CompressedTensors:
+class CompressedTensors(Dialect):
+    settings = words("""
+        config_groups ignore checkpoint_format sparsity_config transform_config
+        quantization_status global_compression_ratio version
+    """)
+    markers = frozenset(_TENSORS)
+
     def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
         _refuse_extras(config)
         self.ignore = set(config.get("ignore") or ())
         self.targets: dict[str, tuple[Encoding, str]] = {}
-        activations = set()
         for group in (config.get("config_groups") or {}).values():
+            self.review(group, _GROUP_SETTINGS, "config_groups.*.")
+            for side in ("weights", "input_activations", "output_activations"):
+                self.review(group.get(side) or {}, _ARGS_SETTINGS, f"config_groups.*.{side}.")
             inputs = group.get("input_activations")
             if group.get("weights"):
                 encoding = _with_activations(_parse_weights(group["weights"]), inputs)
@@ -61,16 +84,10 @@ class CompressedTensors:
                 inputs = None if encoding.activations else inputs
             for args in filter(None, (inputs, group.get("output_activations"))):
                 kind = "FP" if _word(args, "type", "int") == "float" else "int"
-                activations.add(f"{kind}{args.get('num_bits') or 8}")
+                self.activations.add(f"{kind}{args.get('num_bits') or 8}")
         # Several patterns may match a layer. compressed-tensors takes the first in sorted order.
         self.patterns = {t: re.compile(t[3:]) for t in sorted(self.targets) if t.startswith("re:")}
         self.ignored_patterns = [re.compile(t[3:]) for t in self.ignore if t.startswith("re:")]
-        if activations:
-            warnings.warn(
-                f"this checkpoint asks for {' and '.join(sorted(activations))} activations; "
-                "qops runs it weight-only, with activations in the model's dtype",
-                stacklevel=2,
-            )
 
     def layer(self, names: Sequence[str], module: nn.Module, present: Collection[str]) -> LayerFormat | None:
         classes = [*(cls.__name__ for cls in type(module).__mro__), "Linear"]
@@ -96,7 +113,11 @@ class CompressedTensors:
             required.append("weight_global_scale")
         if name == "qqq":
             required.append("weight_channel_scale")
-        return LayerFormat(tuple(required), lambda tensors, n, k: read_compressed(tensors, encoding, n, k))
+        return LayerFormat(
+            tuple(required),
+            lambda tensors, n, k: read_compressed(tensors, encoding, n, k),
+            _TENSORS + _ACTIVATION_TENSORS,
+        )
 
 
 def _word(args: Mapping[str, Any], key: str, default: str) -> str:
@@ -110,8 +131,6 @@ def _refuse_extras(config: Mapping[str, Any]) -> None:
         raise ValueError(f"sparsity is not supported, and sparsity_config asks for {sparsity}")
     if transforms and any(transforms.values()):
         raise ValueError("transforms are not supported, and transform_config asks for them")
-    if config.get("kv_cache_scheme"):
-        raise ValueError("a quantized KV cache is not supported, and kv_cache_scheme asks for one")
 
 
 def _format(group: Mapping[str, Any], config: Mapping[str, Any]) -> str:
@@ -129,15 +148,9 @@ def _with_activations(encoding: Encoding, args: Mapping[str, Any] | None) -> Enc
         return encoding
     given = {key: value for key, value in args.items() if value is not None}
     given = _PER_TOKEN | {"dynamic": False} | given
-    faults = [f"activations have {key}: {given[key]}" for key in _PER_TOKEN if given[key] != _PER_TOKEN[key]]
-    faults += ["weights have zero points"] * (not encoding.symmetric)
-    integer = _word(args, "type", "int") == "int"
-    if faults and integer:
-        raise ValueError(
-            "W4A8 takes symmetric weights, and symmetric 8-bit activations with a dynamic scale for each "
-            f"token, but these {' and '.join(faults)}"
-        )
-    return encoding if faults else replace(encoding, activations="int8" if integer else "fp8")
+    if not encoding.symmetric or any(given[key] != _PER_TOKEN[key] for key in _PER_TOKEN):
+        return encoding
+    return replace(encoding, activations="int8" if _word(args, "type", "int") == "int" else "fp8")
 
 
 def _parse_weights(args: Mapping[str, Any]) -> Encoding:
@@ -150,9 +163,7 @@ def _parse_weights(args: Mapping[str, Any]) -> Encoding:
     elif strategy in ("group", "tensor_group") and size:
         channels = 1
     elif strategy == "block" and (block := args.get("block_structure")):
-        channels, size = map(int, block.split("x") if isinstance(block, str) else block)
-        if min(channels, size) < 1 or max(channels, size) > MAX_FEATURES:
-            raise ValueError(f"block_structure must be from 1 to {MAX_FEATURES:,}, got {block}")
+        channels, size = parse_block("block_structure", block)
     else:
         raise ValueError(f"the strategy {strategy!r} is not supported, or lacks its group or block size")
 
@@ -174,21 +185,21 @@ def _parse_weights(args: Mapping[str, Any]) -> Encoding:
     return Encoding(name, size, channels, symmetric, act_order, true_size, version is not None)
 
 
-class CompressedTensorsWriter:
-    def __init__(self) -> None:
-        self.layers: dict[Encoding, list[str]] = defaultdict(list)
-
+class CompressedTensorsWriter(Writer):
     def add(self, names: Sequence[str], module: nn.Module, plain: PlainWeight) -> dict[str, Tensor]:
         tensors, encoding = write_compressed(plain)
         # compressed-tensors passes over other classes, and would leave their weights random.
         if not isinstance(module, nn.Linear):
             encoding = replace(encoding, extended=True)
-        self.layers[encoding] += names
+        self.record(names, encoding, readers.compressed_objections(encoding, plain.codes.shape[1]))
         return tensors
 
-    def config(self, float_layers: Sequence[str], head: str | None) -> dict[str, Any]:
+    def config(self, float_layers: Sequence[str], others: Sequence[str], head: str | None) -> dict[str, Any]:
+        layers: dict[Encoding, list[str]] = defaultdict(list)
+        for name, encoding in self.schemes.items():
+            layers[encoding].append(name)
         # The commonest scheme comes last and is the default for the class. vLLM finds a head by name alone.
-        ranked = sorted(self.layers.items(), key=lambda item: len(item[1]))
+        ranked = sorted(layers.items(), key=lambda item: len(item[1]))
         groups = {
             f"group_{i}": {
                 "targets": names if i < len(ranked) - 1 else [*[head] * (head in names), "Linear"],
@@ -199,17 +210,19 @@ class CompressedTensorsWriter:
             }
             for i, (encoding, names) in enumerate(ranked)
         }
-        formats = {_written_format(encoding) for encoding in self.layers}
+        formats = {_written_format(encoding) for encoding in layers}
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": groups,
-            "ignore": list(float_layers),
+            "ignore": [*float_layers, *(f"re:{pattern}" for pattern in others)],
         }
 
 
 def _written_format(encoding: Encoding) -> str:
+    if encoding.byte_scales:
+        return "mxfp8-quantized"
     return "int-quantized" if encoding.unpacked else _FORMAT_OF[encoding.weight_type]
 
 
@@ -231,7 +244,10 @@ def _weight_args(encoding: Encoding) -> dict[str, Any]:
     }
     if encoding.weight_type == "nvfp4":
         args |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
-    if encoding.weight_type == "mxfp4":
+    if encoding.channels > 1:
+        block = [encoding.channels, encoding.group_size]
+        args |= {"strategy": "block", "group_size": None, "block_structure": block}
+    if encoding.weight_type == "mxfp4" or encoding.byte_scales:
         args["scale_dtype"] = "torch.uint8"
     if encoding.weight_type == "qqq":
         args[_WEIGHT_TYPE] = "qqq"

@@ -2,50 +2,108 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import abc
+import warnings
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from qops.checkpoints.dialects.settings import CACHE, CACHE_DETAILS, HISTORY, ROTATIONS, SPELLINGS
 from qops.limits import MAX_FEATURES
 from qops.scheme import PlainWeight
+
+_EVERYWHERE = HISTORY | CACHE | CACHE_DETAILS | {other for others in SPELLINGS.values() for other in others}
 
 
 @dataclass(frozen=True)
 class LayerFormat:
-    """How one layer is stored."""
+    """How one layer is stored. Loading names any tensor of the layer that this does not list."""
 
     required: tuple[str, ...]  # the tensors that it cannot do without
     read: Callable[[Mapping[str, Tensor], int, int], PlainWeight]  # from its tensors by name, N and K
+    optional: tuple[str, ...] = ()  # those that it reads if they are there, or knows to be harmless
     scales_follow_model: bool = False  # float16 scales stand for bfloat16 ones in a bfloat16 model
 
 
-class Dialect(Protocol):
+class Dialect(abc.ABC):
     """A parsed `quantization_config`. Making one refuses whatever qops cannot run."""
 
+    settings: ClassVar[frozenset[str]]  # those that it understands, or knows to be harmless
+    markers: ClassVar[frozenset[str]]  # a layer that has one of these tensors is quantized
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.unknown: set[str] = set()
+        self.activations: set[str] = set()  # the types that it asks for, and qops does not round to
+        self.cache = [key for key in sorted(CACHE) if config.get(key) not in (None, "", "none", {})]
+        self._warned: set[str] = set()
+        self.review(config, self.settings | _EVERYWHERE)
+
+    @abc.abstractmethod
     def layer(self, names: Sequence[str], module: nn.Module, present: Collection[str]) -> LayerFormat | None:
         """The format of a layer that has the tensors `present`, or None if the config leaves it in float.
 
         `names` are the layer's name in the file and in the model, which transformers may have changed.
         """
 
+    def review(self, settings: Mapping[str, Any], known: Collection[str], within: str = "") -> None:
+        """Takes note of the keys beyond `known`, in the config or in the part of it that is `within`."""
+        for key, value in settings.items():
+            if key in ROTATIONS and value:
+                raise ValueError(f"rotated weights are not supported, and {within}{key} is {value!r}")
+            if key not in known and key not in ROTATIONS and value not in (None, "", [], {}):
+                self.unknown.add(within + key)
+        if (bits := settings.get("act_bits") or 16) < 16:
+            self.activations.add(f"{'FP' if 'fp' in str(settings.get('act_data_type')) else 'int'}{bits}")
 
-class Writer(Protocol):
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=3)
+
+
+class Writer(abc.ABC):
     """Turns a model's weights into tensors, one by one, and then says what its config must be."""
 
+    def __init__(self) -> None:
+        self.schemes: dict[str, Any] = {}  # by layer: what the config will say of it
+        self.objections: dict[str, str] = {}  # what another reader will do with the file: the first layer
+
+    @abc.abstractmethod
     def add(self, names: Sequence[str], module: nn.Module, plain: PlainWeight) -> dict[str, Tensor]:
         """The tensors of the layer that goes by `names`. Refuses a weight that the format cannot hold."""
 
-    def config(self, float_layers: Sequence[str], head: str | None) -> dict[str, Any]:
-        """The `quantization_config` for all that was added."""
+    @abc.abstractmethod
+    def config(self, float_layers: Sequence[str], others: Sequence[str], head: str | None) -> dict[str, Any]:
+        """The `quantization_config` for all that was added.
+
+        `others` are regular expressions, for float modules that only the engines take for linear layers.
+        """
+
+    def record(self, names: Sequence[str], scheme: Hashable, objections: Collection[str]) -> None:
+        self.schemes |= dict.fromkeys(names, scheme)
+        for objection in objections:
+            self.objections.setdefault(objection, names[0])
 
 
-def check_bits(bits: Any) -> None:
-    if bits not in (4, 8) or not isinstance(bits, int):
-        raise ValueError(f"{bits!r}-bit weights are not supported: qops runs 4 and 8 bits")
+def check_bits(bits: Any, widths: Sequence[int] = (4, 8)) -> None:
+    if bits not in widths or not isinstance(bits, int):
+        *others, last = map(str, widths)
+        raise ValueError(
+            f"{bits!r}-bit weights are not supported: qops reads {', '.join(others)} and {last} bits "
+            "in this format"
+        )
 
 
 def check_group_size(size: Any) -> None:
     if size is not None and not (isinstance(size, int) and (0 < size <= MAX_FEATURES or size == -1)):
         raise ValueError(f"group_size must be -1 or an integer from 1 to {MAX_FEATURES:,}, got {size!r}")
+
+
+def parse_block(key: str, block: Any) -> tuple[int, int]:
+    """The channels and the inputs that share a scale."""
+    sizes = [int(size) for size in (block.split("x") if isinstance(block, str) else block)]
+    if len(sizes) != 2 or min(sizes) < 1 or max(sizes) > MAX_FEATURES:
+        raise ValueError(f"{key} must be from 1 to {MAX_FEATURES:,} on each of two axes, got {block}")
+    return sizes[0], sizes[1]
