@@ -15,7 +15,8 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 
 include_directories(.) # every #include gives its path from here
 
-add_library(qops_cuda MODULE binding/binding.cpp gemm/linear.cpp gemm/plan/plan.cpp gemm/tensor_maps.cpp)
+add_library(qops_cuda MODULE
+  binding/binding.cpp binding/marlin.cpp gemm/linear.cpp gemm/plan/plan.cpp gemm/tensor_maps.cpp)
 target_include_directories(qops_cuda SYSTEM PRIVATE ${torch_dir}/include)
 target_compile_definitions(qops_cuda PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 # The stable ABI's symbols come from the torch that is already loaded, so no path to this one is kept.
@@ -36,17 +37,29 @@ function(add_kernels name)
 endfunction()
 
 add_kernels(small_kernels OPTIONS ${gencodes}
-  SOURCES gemm/epilogue/partials.cu passes/gather.cu passes/quantize_tokens.cu passes/rms_norm.cu runtime/probe.cu)
+  SOURCES gemm/epilogue/partials.cu passes/gather.cu passes/quantize_tokens.cu passes/ragged.cu
+          passes/rms_norm.cu runtime/probe.cu)
 add_kernels(lora_kernels SOURCES lora/fused.cu OPTIONS ${gencodes})
 target_sources(qops_cuda PRIVATE lora/binding.cpp lora/plan.cpp)
 add_kernels(attention_kernels SOURCES attention/decode.cu OPTIONS ${gencodes})
 target_sources(qops_cuda PRIVATE attention/binding.cpp attention/plan.cpp)
-foreach(format IN LISTS formats)
-  add_kernels(mma_${format} SOURCES gemm/mma_gemm.cu OPTIONS -DQOPS_FORMAT=k${format} ${gencodes})
+# A translation unit for each format. Marlin's have so few kernels that the headers would take a third of their
+# time, so those go in threes.
+set(waiting ${formats})
+while(waiting)
+  list(POP_FRONT waiting format)
+  set(unit "-DQOPS_UNIT=QOPS_FORMAT(${format})")
+  foreach(_ 2 3)
+    if(waiting AND format MATCHES "^Marlin")
+      list(POP_FRONT waiting next)
+      string(APPEND unit "QOPS_FORMAT(${next})")
+    endif()
+  endforeach()
+  add_kernels(mma_${format} SOURCES gemm/mma_gemm.cu OPTIONS ${unit} ${gencodes})
   if(hopper IN_LIST gencodes)
-    add_kernels(wgmma_${format} SOURCES gemm/wgmma_gemm.cu OPTIONS -DQOPS_FORMAT=k${format} ${hopper})
+    add_kernels(wgmma_${format} SOURCES gemm/wgmma_gemm.cu OPTIONS ${unit} ${hopper})
   endif()
-endforeach()
+endwhile()
 list(TRANSFORM formats PREPEND Format::k OUTPUT_VARIABLE built)
 list(JOIN built , built)
 list(GET formats 0 first)

@@ -36,6 +36,17 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in ("wgmma", "mma")])
+def loop(request):
+    """Forces each CUDA main loop in turn."""
+    from qops.backends import dispatch
+
+    if reason := dispatch.obstacle(request.param, torch.device("cuda")):
+        pytest.skip(reason)
+    with dispatch.backend(request.param):
+        yield request.param
+
+
 @pytest.fixture(scope="session")
 def fixtures():
     """The folder of files written by other projects' tools."""

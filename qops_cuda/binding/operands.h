@@ -56,7 +56,7 @@ struct Operands {
     const WeightType& kind = weight_type_named(weight_type);
     describe_weight(g, kind);
     describe_output(g, result);
-    const std::optional<Format> format = choose_format(kind, g, loop);
+    const std::optional<Format> format = choose_format(kind, Layout::kPacked, g, loop);
     if (!format || (format == Format::kQqq && !channel_scales)) return {};
     g.format = *format;
     if (info(g.format).scales == Scales::kChannel) {

@@ -40,10 +40,11 @@ constexpr bool accepts(Zeros zeros, const Gemm& g) {
   return false;
 }
 
-constexpr std::optional<Format> choose_format(const WeightType& type, const Gemm& g, Loop loop) {
+constexpr std::optional<Format> choose_format(const WeightType& type, Layout layout, const Gemm& g,
+                                              Loop loop) {
   for (int i = 0; i < std::ssize(kFormats); ++i) {
     const FormatInfo& f = kFormats[i].info;
-    if (kFormats[i].weight_type == type.name && accepts(f.tokens, g) &&
+    if (kFormats[i].weight_type == type.name && f.layout == layout && accepts(f.tokens, g) &&
         1 << g.group_shift >= f.group_inputs && accepts(f.scales, g, loop) && accepts(f.zeros, g))
       return Format(i);
   }

@@ -230,21 +230,25 @@ class Nvfp4Decoder {
   Pair<T> scale_;
 };
 
-// An E8M0 scale is a bf16 exponent. It spans that whole range, so it can take none of the deficit.
+// An E8M0 scale is a bf16 exponent.
+template <class T>
+QOPS_DEVICE Pair<T> e8m0_pair(Entries scales) {
+  const uint32_t exponents = ptx::permute_bytes(scales.as<uint16_t>(), 0, 0x4140);
+  const Pair<bfloat16> scale = as_pair<bfloat16>(exponents << kMantissaBits<bfloat16>);
+  if constexpr (kIsHalf<T>) {
+    return round_pair<T>(widen(scale));
+  } else {
+    return __hmax2(scale, as_pair<T>(twice(0x40)));  // byte 0 means 2^-127, a subnormal
+  }
+}
+
+// Its scales span the whole range of bf16, so they can take none of the deficit.
 template <class T>
 class Mxfp4Decoder {
  public:
   static constexpr float kResultScale = 1;
   Mxfp4Decoder() = default;
-  QOPS_DEVICE Mxfp4Decoder(Entries scales, Entries) {
-    const uint32_t exponents = ptx::permute_bytes(scales.as<uint16_t>(), 0, 0x4140);
-    const Pair<bfloat16> scale = as_pair<bfloat16>(exponents << kMantissaBits<bfloat16>);
-    if constexpr (kIsHalf<T>) {
-      scale_ = round_pair<T>(widen(scale));
-    } else {
-      scale_ = __hmax2(scale, as_pair<T>(twice(0x40)));  // byte 0 means 2^-127, a subnormal
-    }
-  }
+  QOPS_DEVICE Mxfp4Decoder(Entries scales, Entries) : scale_(e8m0_pair<T>(scales)) {}
 
   QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
     return __hmul2_rn(times_power_of_two<T>(tiny_e2m1<T>(word, i), kE2m1Deficit<T>), of_row(scale_, row));

@@ -20,7 +20,7 @@ class QqqDecoder {
     return ptx::multiply_add(unsigned_pair(word >> 8, i, row), 256, unsigned_pair(word, i, row)) ^ 0x80808080;
   }
 
- private:
+ protected:
   // The weights in nibble i of each half, plus 128.
   QOPS_DEVICE uint32_t unsigned_pair(uint32_t word, int i, int row) const {
     const half2 codes = as_pair<half>(word & twice(15 << 4 * i));

@@ -28,6 +28,9 @@ enum class Format {
 #include "../../qops/weight_types.def"
 };
 
+// How the weight lies in memory: see gemm/layouts/.
+enum class Layout { kPacked, kMarlin };
+
 // The activations that a format takes. k16Bits is both fp16 and bf16.
 enum class Tokens { k16Bits, kBFloat16, kInt8, kE4m3 };
 
@@ -51,6 +54,7 @@ enum class Zeros {
 
 struct FormatInfo {
   int bits;
+  Layout layout;
   Tokens tokens;
   int group_inputs;  // the smallest group; the decoder fetches a scale this often
   Scales scales;
@@ -64,6 +68,7 @@ struct FormatInfo {
 
   constexpr int chunk_inputs() const { return 256 / bits; }
   constexpr int fragment_inputs() const { return 32 / x_bytes; }  // of one MMA
+  constexpr bool is_marlin() const { return layout == Layout::kMarlin; }
   constexpr bool is_wide() const { return scales == Scales::kAny; }
 };
 
@@ -84,9 +89,10 @@ struct FormatRow {
 };
 
 inline constexpr FormatRow kFormats[] = {
-#define FORMAT(name, type, x, group, scales, zeros, cost, ...) \
-  {#name, #type,                                               \
-   completed({types::k_##type.bits, Tokens::k##x, group, Scales::k##scales, Zeros::k##zeros, cost})},
+#define FORMAT(name, type, layout, x, group, scales, zeros, cost, ...)                         \
+  {#name, #type,                                                                               \
+   completed({types::k_##type.bits, Layout::k##layout, Tokens::k##x, group, Scales::k##scales, \
+              Zeros::k##zeros, cost})},
 #include "../../qops/weight_types.def"
 };
 

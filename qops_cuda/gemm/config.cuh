@@ -4,7 +4,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "formats/decode_a8.cuh"
+#include "formats/decode_marlin.cuh"
 #include "gemm/scheduler.cuh"
 
 namespace qops {
@@ -12,10 +12,10 @@ namespace qops {
 template <Format, class T>
 struct DecoderOf;
 
-#define FORMAT(name, type, x, group, scales, zeros, cost, ...) \
-  template <class T>                                           \
-  struct DecoderOf<Format::k##name, T> {                       \
-    using Type = __VA_ARGS__;                                  \
+#define FORMAT(name, type, layout, x, group, scales, zeros, cost, ...) \
+  template <class T>                                                   \
+  struct DecoderOf<Format::k##name, T> {                               \
+    using Type = __VA_ARGS__;                                          \
   };
 #include "../../qops/weight_types.def"
 
@@ -30,6 +30,7 @@ struct Config {
 
   static constexpr bool kHasParts = kLoop == Loop::kWgmma;
   static constexpr int kPanels = kHasParts ? kTile.panels() : 1, kPanelChannels = kTile.channels() / kPanels;
+  static constexpr bool kMayGate = kPanels == 2 && !kInfo.is_marlin();
   static constexpr int kPanelEntries = ceil_div(kTile.inputs(), kInfo.group_inputs) * kPanelChannels;
 
   using Decoder =

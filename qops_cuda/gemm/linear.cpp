@@ -105,9 +105,13 @@ bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const A
     gather(copy, queue);
   }
 
-  const Gemm whole = g;
+  Gemm whole = g;
   const bool two_passes = loop == Loop::kMma && head.split > 1;
   if (two_passes) g.out = {allocate(sizeof(float) * head.split * g.m * g.n), Element::kFloat};
+  if (two_passes && info(g.format).is_marlin()) {  // see ChannelPair::of_marlin
+    std::swap(g.out.bias, whole.out.bias);
+    std::swap(g.out.channel_scales, whole.out.channel_scales);
+  }
   auto launch = [&](const Plan& plan) {
     loop == Loop::kMma ? launchers.mma(g, plan, queue) : launchers.wgmma(all, plan, queue);
   };

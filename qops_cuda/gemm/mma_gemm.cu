@@ -1,4 +1,4 @@
-// The main loop for every GPU from sm_80 on, compiled once for each QOPS_FORMAT.
+// The main loop for every GPU from sm_80 on, compiled once for each QOPS_UNIT of formats.
 //
 // All threads fill a ring of stages with cp.async, and all multiply with mma.sync. Stages, decoders and the
 // epilogue are the Hopper loop's. There are no clusters, so CTAs that share a tile's k write float32 partial
@@ -22,13 +22,14 @@ class Copier {
   static constexpr Tile kTile = Config::kTile;
   static constexpr FormatInfo kInfo = Config::kInfo;
   static constexpr StageLayout kStage = Config::kStage;
-  static constexpr int kThreads = kTile.warps() * 32, kChunkInputs = kInfo.chunk_inputs();
+  static constexpr int kThreads = kTile.warps() * 32, kSlabInputs = slab_inputs(kInfo);
   static constexpr int kPieceInputs = kPieceBytes / kInfo.x_bytes, kRowPieces = kRowBytes / kPieceBytes;
   static constexpr int kTokenPieces = kTile.inputs() / kPieceInputs, kTokensAtOnce = kThreads / kTokenPieces;
-  static constexpr int kChunks = kTile.inputs() / kChunkInputs;
-  static constexpr int kChunkPieces = std::min(kTile.channels(), kTileChannels) / kStripChannels * 32;
-  static constexpr int kChunksAtOnce = kThreads / kChunkPieces;
-  static_assert(kThreads % kTokenPieces == 0 && std::has_single_bit(unsigned(kChunks)));
+  static constexpr int kSlabs = kTile.inputs() / kSlabInputs;
+  static constexpr int kSlabPieces =
+      std::min(kTile.channels(), kTileChannels) * slab_bytes(kInfo) / kTileChannels / kPieceBytes;
+  static constexpr int kSlabsAtOnce = kThreads / kSlabPieces;
+  static_assert(kThreads % kTokenPieces == 0 && std::has_single_bit(unsigned(kSlabs)));
 
   // A table's part of a stage is small enough for one piece a thread.
   struct TablePiece {
@@ -44,10 +45,9 @@ class Copier {
         tokens_(region.token_end - region.token),
         tiles_(g.tiles() - region.first.channel / kTileChannels - own_tile()),
         x_(g.x + (region.token + token()) * g.x_stride + x_piece() * kPieceBytes),
-        codes_(
-            codes_at<Config>(g, region.first.channel / kTileChannels + own_tile(), chunk() * kChunkInputs) +
-            region.first.channel % kTileChannels / kStripChannels * kStripBytes +
-            threadIdx.x % kChunkPieces * kPieceBytes),
+        codes_(codes_at<Config>(g, region.first.channel / kTileChannels + own_tile(), slab() * kSlabInputs) +
+               region.first.channel % kTileChannels / kStripChannels * kStripBytes +
+               threadIdx.x % kSlabPieces * kPieceBytes),
         scales_(piece_of(g.scales, region.first.channel)),
         zeros_(piece_of(g.zeros, region.first.channel)) {}
 
@@ -55,11 +55,11 @@ class Copier {
     const int inputs = g_.k - k;
     char* const in_order = stage + threadIdx.x * kPieceBytes;
 #pragma unroll
-    for (int i = 0; i < ceil_div(kTile.channels(), kTileChannels) * kChunks; i += kChunksAtOnce) {
-      const int tile = i / kChunks, input = i % kChunks * kChunkInputs;
-      const char* const source = codes_ + (int64_t{tile} * g_.k + k + input) * (kChunkBytes / kChunkInputs);
-      const bool inside = tile < tiles_ && chunk() * kChunkInputs + input < inputs;
-      ptx::copy_16_bytes_if(inside, in_order + kStage.codes + i * kChunkPieces * kPieceBytes, source);
+    for (int i = 0; i < ceil_div(kTile.channels(), kTileChannels) * kSlabs; i += kSlabsAtOnce) {
+      const int tile = i / kSlabs, input = i % kSlabs * kSlabInputs;
+      const char* const source = codes_ + code_offset(kInfo, g_, tile, int64_t{k} + input);
+      const bool inside = tile < tiles_ && slab() * kSlabInputs + input < inputs;
+      ptx::copy_16_bytes_if(inside, in_order + kStage.codes + i * kSlabPieces * kPieceBytes, source);
     }
     if constexpr (kInfo.scale_bytes > 0) copy_table(in_order + kStage.scales, scales_, k);
     if constexpr (kInfo.zero_bytes > 0) copy_table(in_order + kStage.zeros, zeros_, k);
@@ -77,15 +77,16 @@ class Copier {
  private:
   QOPS_DEVICE static int token() { return threadIdx.x / kTokenPieces; }
   QOPS_DEVICE static int x_piece() { return threadIdx.x % kTokenPieces; }
-  QOPS_DEVICE static int chunk() { return threadIdx.x % kThreads / kChunkPieces % kChunks; }
-  QOPS_DEVICE static int own_tile() { return threadIdx.x % kThreads / kChunkPieces / kChunks; }
+  QOPS_DEVICE static int slab() { return threadIdx.x % kThreads / kSlabPieces % kSlabs; }
+  QOPS_DEVICE static int own_tile() { return threadIdx.x % kThreads / kSlabPieces / kSlabs; }
 
   QOPS_DEVICE TablePiece piece_of(Table table, int channel) const {
     if (!table.data) return {};
-    const int bytes = size_of(table.type), entry = threadIdx.x * (kPieceBytes >> bytes / 2);
+    const int bytes = size_of(table.type), shift = entry_shift(kInfo, table);
+    const int entry = threadIdx.x * (kPieceBytes >> bytes / 2) << shift;
     const int group = entry / kTile.channels(), column = channel + entry % kTile.channels();
     if (group > (kTile.inputs() - 1) >> g_.group_shift || column >= g_.padded_n()) return {};
-    return {table.data + int64_t{column} * bytes, group, g_.padded_n() * bytes};
+    return {table.data + int64_t{column >> shift} * bytes, group, (g_.padded_n() >> shift) * bytes};
   }
 
   // The padding of k may reach past the last group. It meets zeros in x, so any finite scale will do.
@@ -137,7 +138,9 @@ __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resi
     if (++stage == kStages) stage = 0;
   }
 
-  const Epilogue<Config> epilogue(&g, region, seat, Gate{}, blockIdx.y);
+  WeightReader<Config>::sort(sums);
+  const Epilogue<Config> epilogue(
+      &g, region, Config::kInfo.is_marlin() ? finishing_seat<Config>(seat, plan) : seat, Gate{}, blockIdx.y);
   if (kTile.warps_k > 1 || plan.reduces) {
     __syncthreads();  // the inbox reuses the ring
     reduce_and_store(sums, shared, seat, Alone{}, epilogue);
@@ -157,6 +160,7 @@ void launch_mma(const Gemm& g, const Plan& plan, Queue queue) {
   });
 }
 
-template void launch_mma<Format::QOPS_FORMAT>(const Gemm&, const Plan&, Queue);
+#define QOPS_FORMAT(name) template void launch_mma<Format::k##name>(const Gemm&, const Plan&, Queue);
+QOPS_UNIT
 
 }  // namespace qops

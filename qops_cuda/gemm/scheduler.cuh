@@ -43,7 +43,7 @@ class Dense {
   QOPS_DEVICE Region<Config> region(unsigned tile) const {
     constexpr unsigned kBand = 1024 / Config::kTile.tokens;
     const int m = g_.m;
-    Region<Config> r{.token = 0, .token_end = m, .gated = Config::kPanels == 2 && plan_.gated};
+    Region<Config> r{.token = 0, .token_end = m, .gated = Config::kMayGate && plan_.gated};
     if (plan_.token_tiles > 1) {
       const unsigned top = tile / (kBand * plan_.channel_tiles) * kBand,
                      height = min(kBand, plan_.token_tiles - top);

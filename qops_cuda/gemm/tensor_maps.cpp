@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "gemm/layouts/addresses.h"
 #include "runtime/launch.h"
 
 namespace qops {
@@ -43,10 +44,12 @@ int encode(CUtensorMap& map, const void* data, unsigned element_bytes, std::arra
 int encode_table(CUtensorMap& map, Table table, const Gemm& g, Tile tile) {
   if (!table.data) return 0;
   const int bytes = size_of(table.type), groups = std::max(tile.inputs() >> g.group_shift, 1);
-  const int64_t row = int64_t{g.padded_n()} * bytes;
-  return encode(
-      map, table.data, bytes,
-      {{{g.padded_n(), tile.channels() / tile.panels()}, {g.groups, groups, row}, {1, 1, row * g.groups}}});
+  const int shift = entry_shift(info(g.format), table), columns = g.padded_n() >> shift;
+  const int64_t row = int64_t{columns} * bytes;
+  return encode(map, table.data, bytes,
+                {{{columns, tile.channels() / tile.panels() >> shift},
+                  {g.groups, groups, row},
+                  {1, 1, row * g.groups}}});
 }
 
 // Returns the bytes in a panel.
@@ -56,13 +59,14 @@ int encode_part(PartMaps& maps, const Gemm& g, Tile tile, const Plan& plan) {
     encode(maps.y, g.out.y, 2, {{{g.n, kTileChannels}, {g.m, plan.tokens, row}, {1, 1, row}}},
            CU_TENSOR_MAP_SWIZZLE_128B);
   }
-  // A box is at most 256 elements wide, so a chunk is described in the widest element there is.
-  const int chunk_inputs = info(g.format).chunk_inputs(), chunks = g.k / chunk_inputs;
+  // A box is at most 256 elements wide, so a slab is described in the widest element there is.
+  const FormatInfo f = info(g.format);
+  const int inputs = slab_inputs(f);
   const int code_bytes =
       encode(maps.codes, g.codes, 8,
-             {{{kChunkBytes / 8, kChunkBytes / 8},
-               {chunks, tile.inputs() / chunk_inputs, kChunkBytes},
-               {g.tiles(), tile.channels() / tile.panels() / kTileChannels, int64_t{chunks} * kChunkBytes}}});
+             {{{slab_bytes(f) / 8, slab_bytes(f) / 8},
+               {g.k / inputs, tile.inputs() / inputs, code_offset(f, g, 0, inputs)},
+               {g.tiles(), tile.channels() / tile.panels() / kTileChannels, code_offset(f, g, 1, 0)}}});
   return code_bytes + encode_table(maps.scales, g.scales, g, tile) +
          encode_table(maps.zeros, g.zeros, g, tile);
 }

@@ -9,7 +9,7 @@ namespace qops {
 
 // One box of each is one panel of a stage.
 struct PartMaps {
-  CUtensorMap codes;   // (8 bytes in chunk, chunk, tile)
+  CUtensorMap codes;   // (8 bytes in slab, slab, tile)
   CUtensorMap scales;  // (channel, group, 0), where there are any
   CUtensorMap zeros;   // likewise
   CUtensorMap y;       // (channel, token, 0), in boxes of one packed tile, unless the plan reduces

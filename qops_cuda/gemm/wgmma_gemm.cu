@@ -1,4 +1,4 @@
-// The Hopper main loop, compiled once for each QOPS_FORMAT.
+// The Hopper main loop, compiled once for each QOPS_UNIT of formats.
 //
 // One producer thread fills a ring of stages through TMA. Warpgroups of consumers decode the weights into
 // registers and multiply them with x, which wgmma reads from the stage. TMA pads every edge with zeros, so
@@ -96,7 +96,7 @@ struct Cta {
            k += kTile.inputs(), cursor.advance(plan.stages), my_turn = !my_turn) {
         char* const stage = shared + cursor.stage * kStage.bytes;
         ptx::Barrier& full = barriers.full[cursor.stage];
-        const int chunk = unsigned(k) / Config::kInfo.chunk_inputs(), group = k >> g.group_shift;
+        const int slab = unsigned(k) / slab_inputs(Config::kInfo), group = k >> g.group_shift;
         const int row = unsigned(k) / Config::kRowInputs;
         barriers.empty[cursor.stage].wait(cursor.parity ^ 1);
         full.arrive_expecting(maps.stage_bytes);
@@ -104,14 +104,16 @@ struct Cta {
         for (int p = 0; p < Config::kPanels; ++p) {
           const Place place = region.panel(p);
           const PartMaps& part = maps.parts[place.part];
-          auto load_table = [&](int offset, const CUtensorMap& map, Table table) {
-            char* const panel = stage + offset + p * Config::kPanelEntries * size_of(table.type);
-            if (table.data) ptx::load_box(panel, map, place.channel, group, 0, full, keep);
+          auto load_table = [&](int offset, const CUtensorMap& map, Table table, int room) {
+            const int entry_bytes = Config::kInfo.is_marlin() ? room : size_of(table.type);
+            char* const panel = stage + offset + p * Config::kPanelEntries * entry_bytes;
+            const int column = place.channel >> entry_shift(Config::kInfo, table);
+            if (table.data) ptx::load_box(panel, map, column, group, 0, full, keep);
           };
           char* const codes = stage + kStage.codes + p * (kStage.scales - kStage.codes) / Config::kPanels;
-          ptx::load_box(codes, part.codes, 0, chunk, unsigned(place.channel) / kTileChannels, full, weights);
-          load_table(kStage.scales, part.scales, g.scales);
-          load_table(kStage.zeros, part.zeros, g.zeros);
+          ptx::load_box(codes, part.codes, 0, slab, unsigned(place.channel) / kTileChannels, full, weights);
+          load_table(kStage.scales, part.scales, g.scales, Config::kInfo.scale_bytes);
+          load_table(kStage.zeros, part.zeros, g.zeros, Config::kInfo.zero_bytes);
         }
         if (plan.pair == 1) {
           ptx::load_box(stage, maps.x, 0, region.token, row, full, keep);
@@ -137,7 +139,9 @@ struct Cta {
       Epilogue<Config>::prefetch(all.parts, region);
       Sums sums = {};
       multiply(sums, cursor, seat);
-      const Epilogue<Config> epilogue(all.parts, region, seat, all.gate);
+      WeightReader<Config>::sort(sums);
+      const Epilogue<Config> epilogue(
+          all.parts, region, Config::kInfo.is_marlin() ? finishing_seat<Config>(seat, plan) : seat, all.gate);
       wait_for_inboxes();
       if (kTile.warps_k > 1 || plan.reduces) {
         const Cluster cluster{int(blockIdx.y), plan.split, barriers.inbox};
@@ -255,6 +259,7 @@ void launch_wgmma(const Gemms& all, const Plan& plan, Queue queue) {
   });
 }
 
-template void launch_wgmma<Format::QOPS_FORMAT>(const Gemms&, const Plan&, Queue);
+#define QOPS_FORMAT(name) template void launch_wgmma<Format::k##name>(const Gemms&, const Plan&, Queue);
+QOPS_UNIT
 
 }  // namespace qops

@@ -72,6 +72,16 @@ QOPS_DEVICE uint32_t transpose(uint32_t fragment) {
   return fragment;
 }
 
+// The same for one word or two.
+template <int kWords>
+QOPS_DEVICE void load_shared_words(uint32_t* v, const void* p) {
+  if constexpr (kWords == 1) {
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(v[0]) : "r"(shared_address(p)));
+  } else {
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v[0]), "=r"(v[1]) : "r"(shared_address(p)));
+  }
+}
+
 // A barrier among the first `kThreads` threads of the CTA.
 template <int kThreads>
 QOPS_DEVICE void sync_threads() {

@@ -17,7 +17,7 @@ struct Queue {
   cudaStream_t stream;
 };
 
-// Each format is instantiated in a translation unit of its own.
+// CMakeLists.txt shares the formats out among translation units.
 template <Format kFormat>
 void launch_wgmma(const Gemms& all, const Plan& plan, Queue queue);
 
@@ -28,6 +28,9 @@ void launch_mma(const Gemm& g, const Plan& plan, Queue queue);
 void sum_partials(const float* partials, int split, const Gemm& g, Queue queue);
 
 void gather(const Gather& g, Queue queue);
+
+// Follows an act-order GEMM in Marlin's layout, whose sorted g_idx is `groups`.
+void redo_if_ragged(const Gemm& g, const Gather& source, const int* groups, Queue queue);
 
 void quantize_tokens(const TokenQuantization& q, Queue queue);
 

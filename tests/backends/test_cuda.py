@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qops
-from qops.backends import cuda, dispatch
+from qops.backends import cuda
 from qops.layout import pack, pack_tokens
 from qops.ops import linear
 from tests.ops.test_many import Call, run
@@ -22,14 +22,6 @@ from tests.support.weights import (
 )
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(params=cuda.LOOPS)
-def loop(request):
-    if reason := dispatch.obstacle(request.param, torch.device("cuda")):
-        pytest.skip(reason)
-    with qops.backend(request.param):
-        yield request.param
 
 
 def operands(kind, m, n, k, dtype=torch.bfloat16):

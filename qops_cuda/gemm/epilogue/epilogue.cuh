@@ -12,6 +12,10 @@ QOPS_DEVICE float element_or(float otherwise, Table table, int i) {
   return table.type == Element::kHalf ? float(__ushort_as_half(bits)) : float(__ushort_as_bfloat16(bits));
 }
 
+// Beside 16-bit x, Marlin's callers give no scale for each channel, but at most a global one.
+template <class Config>
+constexpr bool kHasOneScale = Config::kInfo.is_marlin() && Config::kInfo.x_bytes == 2;
+
 // Finishes the sums of two neighbouring channels.
 class ChannelPair {
  public:
@@ -22,6 +26,22 @@ class ChannelPair {
     scale_ = {element_or(1, g.out.channel_scales, first) * result_scale,
               element_or(1, g.out.channel_scales, second) * result_scale};
     bias_ = {element_or(0, g.out.bias, first), element_or(0, g.out.bias, second)};
+  }
+
+  // Marlin's bias and channel scales are in an order of its own.
+  // So they are not left to a second pass: every plane of partial sums is scaled, and the first has the bias.
+  template <class Config>
+  QOPS_DEVICE static ChannelPair of_marlin(const Gemm& g, int channel, int plane) {
+    constexpr float kScale = Config::Decoder::kResultScale;
+    constexpr int kPitch = kHasOneScale<Config> ? 0 : 1;
+    const int first = marlin_row_entry(min(channel, g.n - 2)), second = first + 1;
+    const Table bias = plane == 0 ? g.out.bias : Table{};
+    ChannelPair pair;
+    pair.channel_ = channel;
+    pair.scale_ = {element_or(1, g.out.channel_scales, first * kPitch) * kScale,
+                   element_or(1, g.out.channel_scales, second * kPitch) * kScale};
+    pair.bias_ = {element_or(0, bias, first), element_or(0, bias, second)};
+    return pair;
   }
 
   QOPS_DEVICE int channel() const { return channel_; }
@@ -78,8 +98,9 @@ class Epilogue {
       const Place place = region.panel(threadIdx.x / Config::kPanelChannels);
       const Gemm& g = parts[place.part];
       const int channel = place.channel + threadIdx.x % Config::kPanelChannels;
+      const int entry = kHasOneScale<Config> ? 0 : channel;
       for (const Table& t : {g.out.bias, g.out.channel_scales}) {
-        if (t.data && channel < g.n) ptx::prefetch_to_l1(t.data + int64_t{channel} * size_of(t.type));
+        if (t.data && channel < g.n) ptx::prefetch_to_l1(t.data + int64_t{entry} * size_of(t.type));
       }
     }
     const int token = region.token + threadIdx.x;
@@ -98,12 +119,16 @@ class Epilogue {
 #pragma unroll
     for (int s = 0; s < kTile.strips; ++s) {
       const Place place = region.panel(s % Config::kPanels);
-      pairs_[s] = {parts[place.part], place.channel + seat.channel(Config::kPanels > 1 ? 0 : s),
-                   Config::Decoder::kResultScale};
+      const int strip = Config::kPanels > 1 ? 0 : s;
+      if constexpr (Config::kInfo.is_marlin()) {
+        pairs_[s] = ChannelPair::of_marlin<Config>(g_, place.channel + seat.channel(strip), plane);
+      } else {
+        pairs_[s] = {parts[place.part], place.channel + seat.channel(strip), Config::Decoder::kResultScale};
+      }
     }
   }
 
-  QOPS_DEVICE bool is_gated() const { return Config::kPanels == 2 && gate_.is_on(); }
+  QOPS_DEVICE bool is_gated() const { return Config::kMayGate && gate_.is_on(); }
 
   // How many of the tile's quads hold any token.
   QOPS_DEVICE int quads() const { return ceil_div(tokens_, 8); }

@@ -3,7 +3,7 @@
 // Awkward outputs pass through here even when there is nothing to add, to get a loop that is not unrolled.
 //
 // All of those warps hold the same fragment layout, so nothing is transposed. Quads are dealt out to the
-// CTAs in turn. Each lane posts its sums to the owner's inbox, and there the lane in the same seat adds them
+// CTAs in turn. Each lane posts its sums to the owner's inbox, and there the lane in the twin seat adds them
 // in the order of k. There are no atomics, and the bits do not depend on who arrives first.
 //
 //   inbox[quad / split][source: rank, warp_k][strip][lane]
@@ -20,6 +20,12 @@ struct Alone {
   QOPS_DEVICE void receive(int) const {}
 };
 
+// The seat whose results a lane finishes, in a layout with twins. Only an inbox lets it pick its own.
+template <class Config>
+QOPS_DEVICE Seat<Config::kTile> finishing_seat(Seat<Config::kTile> seat, const Plan& plan) {
+  return Config::kTile.warps_k > 1 || plan.reduces ? seat : WeightReader<Config>::twin(seat);
+}
+
 // Every computing warp calls this, once nothing else uses `inbox` in any CTA of the exchange.
 template <class Config, class Exchange>
 QOPS_DEVICE void reduce_and_store(const typename Config::Sums& sums, char* inbox, Seat<Config::kTile> seat,
@@ -29,7 +35,9 @@ QOPS_DEVICE void reduce_and_store(const typename Config::Sums& sums, char* inbox
   constexpr int kStripPitch = kTile.warps_n * 32, kSourcePitch = kTile.strips * kStripPitch;
   const int rank = exchange.rank, split = exchange.split;
   const int slot_pitch = split * kTile.warps_k * kSourcePitch;
-  Quad* const seat_in_inbox = reinterpret_cast<Quad*>(inbox) + seat.warp_n * 32 + seat.lane;
+  auto in_inbox = [&](auto s) { return reinterpret_cast<Quad*>(inbox) + s.warp_n * 32 + s.lane; };
+  Quad *const seat_in_inbox = in_inbox(seat), *const twin_in_inbox =
+                                                  in_inbox(WeightReader<Config>::twin(seat));
 
   Quad* place = seat_in_inbox + (rank * kTile.warps_k + seat.warp_k) * kSourcePitch;
   int owner = 0, owned = 0;
@@ -57,7 +65,7 @@ QOPS_DEVICE void reduce_and_store(const typename Config::Sums& sums, char* inbox
 #pragma unroll
       for (int i = 0; i < sizeof(totals) / sizeof(Quad); ++i) {
         const int slot = min(slot_at(first, i / kTile.strips), owned - 1), s = i % kTile.strips;
-        const Quad v = seat_in_inbox[slot * slot_pitch + source * kSourcePitch + s * kStripPitch];
+        const Quad v = twin_in_inbox[slot * slot_pitch + source * kSourcePitch + s * kStripPitch];
         Quad& total = totals[i / kTile.strips][s];
         total = {total.x + v.x, total.y + v.y, total.z + v.z, total.w + v.w};
       }

@@ -21,7 +21,7 @@ QOPS_DEVICE void stage_and_store(const typename Config::Sums& sums, char* buffer
 
   if (leader) ptx::wait_for_stores_to_read();
   ptx::sync_warpgroup(warpgroup);
-  const int piece = seat.warp_n % 4 * 2 + seat.lane / 16;
+  const int piece = WeightReader<Config>::twin(seat).warp_n % 4 * 2 + seat.lane / 16;
   char* const rows[2] = {own + swizzled(seat.first_token(), piece),
                          own + swizzled(seat.first_token() + 1, piece)};
   epilogue.for_each_word(sums, [&](int s, int token, uint32_t word) {

@@ -61,9 +61,22 @@ constexpr Tile tile_for(Loop loop, Format format, int index) {
   return tile;
 }
 
+// Marlin's layout needs whole tiles of 64 channels in each warpgroup. Of those, it gets the few that the cost
+// model misses most, and for the commonest format a few more.
+constexpr bool is_compiled_for_marlin(Loop loop, Format format, Tile tile) {
+  const FormatInfo f = info(format);
+  const bool is_common = format == Format::kMarlinInt4;
+  if (loop == Loop::kMma) return tile.warps_n == 4 && (tile.tokens != 32 || is_common);
+  if (tile.strips > 1) return false;
+  if (tile.tokens == 8) return f.bits == 4 && f.x_bytes == 2;
+  if (tile.tokens == 256) return is_common || f.x_bytes == 1;
+  return is_common || tile.tokens > 32 || (tile.tokens == 32 && tile.warps_n < 12);
+}
+
 constexpr bool is_compiled(Loop loop, Format format, int index) {
   const FormatInfo f = info(format);
   const Tile tile = tile_for(loop, format, index);
+  if (f.is_marlin()) return is_compiled_for_marlin(loop, format, tile);
   if (f.scales_sums) {  // these hold two sets of sums, and take their tokens in two halves
     return loop == Loop::kWgmma && tile.batch > 0 && tile.strips == 1 &&
            tile.tokens * tile.channels() <= 128 * 128;

@@ -28,7 +28,7 @@ struct Tile {
 
 // Byte offsets within a pipeline stage, which starts with x:
 //   x       [128 bytes of inputs][token][128 bytes], with the 128-byte swizzle
-//   codes   [tile][chunk][strip][512 bytes]
+//   codes   [tile][slab], as layouts/addresses.h says
 //   scales  [panel][group][channel], and zeros likewise
 struct StageLayout {
   int codes, scales, zeros, bytes;
