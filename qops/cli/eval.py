@@ -38,9 +38,7 @@ def evaluate(
 
     def load(name: str) -> Any:
         network = options.load_as_it_is(name, dtype=activations, device_map=target)
-        if not network.can_generate() or network.config.is_encoder_decoder:
-            kind = type(network).__name__
-            raise ValueError(f"{name} is a {kind}, and perplexity needs a causal language model")
+        options.check_causal(network, name, "perplexity")
         return network
 
     result = quality.evaluate(load(model), windows, reference and load(reference))

@@ -56,6 +56,7 @@ def generate(
                 f"{model} is already quantized, so it takes no --scheme, --group-size or --head"
             ) from None
         network = qops.from_pretrained(model, dtype=activations, device_map=target)
+    options.check_causal(network, model, "an answer")
 
     if adapters:
         layers = set(map(renaming(network), layers))

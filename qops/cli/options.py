@@ -123,3 +123,8 @@ def load_as_it_is(model: str, **options: Any) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* is not quantized and no config was given")
         return qops.from_pretrained(model, **options)
+
+
+def check_causal(network: Any, name: str, purpose: str) -> None:
+    if not network.can_generate() or network.config.is_encoder_decoder:
+        raise ValueError(f"{name} is a {type(network).__name__}, and {purpose} needs a causal language model")

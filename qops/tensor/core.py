@@ -17,7 +17,6 @@ from typing import Any, NoReturn, Protocol, runtime_checkable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.utils.weak import WeakIdRef
 
 from qops import ops
@@ -39,10 +38,9 @@ def _is_observed() -> bool:
     return (
         torch.is_grad_enabled()
         or torch._C._is_any_autocast_enabled()
-        or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
+        or is_transformed()
     )
 
 

@@ -84,7 +84,7 @@ def _under_one_guard(tracer: Any, variable: Any) -> Any:
     # A source that skips its guards would also skip that check, so the inputs get ordinary ones.
     guards = tracer.output.guards.inner
     count = len(guards)
-    inputs = {name: VariableBuilder(tracer, AttrSource(source, name))(part) for name, part in parts.items()}
+    inputs: Any = {name: VariableBuilder(tracer, AttrSource(source, name))(t) for name, t in parts.items()}
     guards.difference_update(list(guards)[count:])
     install_guard(AttrSource(source, "_signature").make_guard(GuardBuilder.EQUALS_MATCH))
     # Each input costs every call some host time. An extent holds no data, so like weights can share one.
