@@ -73,9 +73,11 @@ def segmented_matmul_at(
     _add_at(y, x, zip(_rows(starts, ends), addresses.tolist(), strict=True), layer, transposed)
 
 
-def indexed_matmul_at(y: Tensor, x: Tensor, addresses: Tensor, slots: Tensor, layer: int) -> None:
+def indexed_matmul_at(
+    y: Tensor, x: Tensor, addresses: Tensor, slots: Tensor, layer: int, transposed: bool
+) -> None:
     used = _adapters(addresses, Routing(slots), len(x))
-    _add_at(y, x, ((rows, int(addresses[slot])) for slot, rows in used), layer, False)
+    _add_at(y, x, ((rows, int(addresses[slot])) for slot, rows in used), layer, transposed)
 
 
 def _add_at(

@@ -12,6 +12,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qops.ops.lora_at import Addressed, lora_at
+
 MIN_SGMV_RANK = 8
 MIN_RANK_CUSTOM = 16
 MAX_RANK_CUSTOM = 128
@@ -53,8 +55,7 @@ def add_lora_sgmv_cutlass(
     lora_rank: int,
 ) -> None:
     """Adds x A B to each segment of y."""
-    v = lora_a_sgmv_cutlass(x, None, wa_ptr, s_start, s_end, layer_idx, lora_rank)
-    lora_b_sgmv_cutlass(y, v, None, wb_ptr, s_start, s_end, layer_idx)
+    lora_at(y, x, _segments(wa_ptr, wb_ptr, s_start, s_end, layer_idx, lora_rank))
 
 
 def lora_a_sgmv_cutlass(
@@ -67,10 +68,9 @@ def lora_a_sgmv_cutlass(
     lora_rank: int,
 ) -> Tensor:
     """x A for each segment, and zeros elsewhere."""
-    if lora_rank < 1:
-        raise ValueError(f"lora_rank is {lora_rank}, expected 1 or more")
+    call = _segments(wa_ptr, None, s_start, s_end, layer_idx, lora_rank)
     v = x.new_zeros(*x.shape[:-1], lora_rank)
-    torch.ops.qops.segmented_matmul_at(v, x, wa_ptr, s_start, s_end, layer_idx, not _is_turned(lora_rank))
+    lora_at(v, x, call)
     return v
 
 
@@ -78,8 +78,7 @@ def lora_b_sgmv_cutlass(
     y: Tensor, v: Tensor, tmp: Tensor | None, wb_ptr: Tensor, s_start: Tensor, s_end: Tensor, layer_idx: int
 ) -> None:
     """Adds v B to each segment of y."""
-    _check_like_y(v, y)
-    torch.ops.qops.segmented_matmul_at(y, v, wb_ptr, s_start, s_end, layer_idx, True)
+    lora_at(y, v, _segments(None, wb_ptr, s_start, s_end, layer_idx, v.shape[-1]))
 
 
 def add_lora_a_bgmv(v: Tensor, x: Tensor, wa_T_all: Tensor, indicies: Tensor, layer_idx: int) -> None:
@@ -88,7 +87,7 @@ def add_lora_a_bgmv(v: Tensor, x: Tensor, wa_T_all: Tensor, indicies: Tensor, la
     `wa_T_all` is a vector of addresses, or the stack [adapters, layers, R, in] itself.
     """
     if wa_T_all.ndim == 1:
-        torch.ops._qops.indexed_matmul_at(v, x, wa_T_all, indicies, layer_idx)
+        lora_at(v, x, Addressed(wa_T_all, None, indicies, None, None, layer_idx, v.shape[-1]))
     else:
         torch.ops.qops.lora_shrink([v], x, [_layer("wa_T_all", wa_T_all, layer_idx)], indicies)
 
@@ -96,8 +95,7 @@ def add_lora_a_bgmv(v: Tensor, x: Tensor, wa_T_all: Tensor, indicies: Tensor, la
 def add_lora_b_bgmv(y: Tensor, v: Tensor, wb_T_all: Tensor, indicies: Tensor, layer_idx: int) -> None:
     """Adds `v[i] @ B[layer_idx].T` to row i of y, as `add_lora_a_bgmv` does for A."""
     if wb_T_all.ndim == 1:
-        _check_like_y(v, y)
-        torch.ops._qops.indexed_matmul_at(y, v, wb_T_all, indicies, layer_idx)
+        lora_at(y, v, Addressed(None, wb_T_all, indicies, None, None, layer_idx, v.shape[-1]))
     else:
         torch.ops.qops.lora_expand([y], [v], [_layer("wb_T_all", wb_T_all, layer_idx)], indicies)
 
@@ -110,9 +108,12 @@ def segmented_matmul(
     torch.ops.qops.segmented_matmul(y, x, list(w), list(b), starts, ends)
 
 
-def _check_like_y(v: Tensor, y: Tensor) -> None:
-    if v.dtype != y.dtype:  # nothing else says how wide the elements behind the addresses are
-        raise TypeError(f"v has dtype {v.dtype}, but y has {y.dtype}")
+def _segments(
+    a: Tensor | None, b: Tensor | None, starts: Tensor, ends: Tensor, layer: int, rank: int
+) -> Addressed:
+    if a is not None and rank < 1:
+        raise ValueError(f"lora_rank is {rank}, expected 1 or more")
+    return Addressed(a, b, None, starts, ends, layer, rank, a_turned=not _is_oriented(rank), b_turned=True)
 
 
 def _layer(name: str, stack: Tensor, layer_idx: int) -> Tensor:
@@ -123,13 +124,13 @@ def _layer(name: str, stack: Tensor, layer_idx: int) -> Tensor:
     return stack[:, layer_idx]
 
 
-def _is_turned(rank: int) -> bool:
+def _is_oriented(rank: int) -> bool:
     return MIN_RANK_CUSTOM <= rank <= MAX_RANK_CUSTOM
 
 
 def orient_for_rank(t: Tensor, rank: int) -> Tensor:
     """Turns one layer's A from [in, R] to [R, in], for the ranks that the SGMV calls expect so."""
-    return t.transpose(0, 1) if _is_turned(rank) else t
+    return t.transpose(0, 1) if _is_oriented(rank) else t
 
 
 def pad_rank(t: Tensor, dim: int, world_size: int) -> Tensor:

@@ -25,7 +25,6 @@ is outside [0, S), or its rank is 0.
 
 In the last, `w` is entry `layer` of a dense [layers, N, K] array ([layers, K, N] if `transposed`) in the
 dtype of x, at the raw address `addresses[j]` (int64; 0 skips the segment). Nothing can check an address.
-The private `indexed_matmul_at(y, x, addresses, slots, layer)` is the same with a slot for each row.
 
 Routing, ranks and scales are read on the device, so changing their contents neither recompiles nor outdates a
 captured graph. Sums are float32 in a fixed order, and an expand may round v to the precision of b. Any
@@ -58,7 +57,6 @@ _MATMUL = "(Tensor(a!) y, Tensor x, Tensor[] weights, Tensor?[] biases, Tensor s
 _MATMUL_AT = (
     "(Tensor(a!) y, Tensor x, Tensor addresses, Tensor starts, Tensor ends, SymInt layer, bool transposed)"
 )
-_INDEXED_AT = "(Tensor(a!) y, Tensor x, Tensor addresses, Tensor slots, SymInt layer)"
 
 CHECKS: dict[str, Callable[..., None]] = {}  # by op: each refuses bad operands, from their shapes alone
 
@@ -185,16 +183,11 @@ def _check_matmul(
 def _check_matmul_at(
     y: Tensor, x: Tensor, addresses: Tensor, starts: Tensor, ends: Tensor, layer: int, transposed: bool
 ) -> None:
-    _check_addressed(y, x, addresses, layer, starts=starts, ends=ends)
+    check_addresses(y, x, addresses, layer, starts=starts, ends=ends)
     _check_segments(addresses.numel(), starts, ends)
 
 
-def _check_indexed_at(y: Tensor, x: Tensor, addresses: Tensor, slots: Tensor, layer: int) -> None:
-    _check_addressed(y, x, addresses, layer, slots=slots)
-    expect("slots", slots, x.shape[:-1], (torch.int32, torch.int64))
-
-
-def _check_addressed(y: Tensor, x: Tensor, addresses: Tensor, layer: int, **routing: Tensor) -> None:
+def check_addresses(y: Tensor, x: Tensor, addresses: Tensor, layer: int, **routing: Tensor) -> None:
     _check_input(x)
     _check_device(x=x, y=y, addresses=addresses, **routing)
     expect("y", y, (*x.shape[:-1], *(y.shape[-1:] or [1])), (x.dtype, torch.float32))
@@ -208,7 +201,7 @@ def _matrix(t: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _updating(t: Tensor) -> Iterator[Tensor]:
+def updating(t: Tensor) -> Iterator[Tensor]:
     """An output as a matrix. If its strides allow no such view, the matrix is copied back afterwards."""
     with torch.no_grad(), torch.autocast(t.device.type, enabled=False):
         matrix = _matrix(t)
@@ -233,7 +226,7 @@ def _adapt(
         if all(t.numel() for t in (output, slots, *factors)):
             run = getattr(dispatch.lora_backend(output.device), method)
             rows = (None if table is None else table[i] for table in tables)
-            with _updating(output) as out:
+            with updating(output) as out:
                 run(out, _matrix(x if isinstance(x, Tensor) else x[i]), *factors, routing, *rows)
 
 
@@ -244,29 +237,23 @@ _expand = functools.partial(_adapt, "expand", 1, 2)
 
 def _matmul(y: Tensor, x: Tensor, weights: list[Tensor], *rest: Any) -> None:
     if y.numel() and weights:
-        with _updating(y) as out:
+        with updating(y) as out:
             dispatch.lora_backend(x.device).segmented_matmul(out, _matrix(x), weights, *rest)
 
 
-def _addressed(method: str, y: Tensor, x: Tensor, addresses: Tensor, *rest: Any) -> None:
+def _matmul_at(y: Tensor, x: Tensor, addresses: Tensor, *rest: Any) -> None:
     if y.numel() and x.numel() and addresses.numel():
-        with _updating(y) as out:
-            getattr(dispatch.lora_backend(x.device), method)(out, _matrix(x), addresses, *rest)
+        with updating(y) as out:
+            dispatch.lora_backend(x.device).segmented_matmul_at(out, _matrix(x), addresses, *rest)
 
 
-_matmul_at = functools.partial(_addressed, "segmented_matmul_at")
-_indexed_at = functools.partial(_addressed, "indexed_matmul_at")
-
-
-def _define(
-    name: str, schema: str, check: Callable[..., None], run: Callable[..., None], namespace: str = "qops"
-) -> None:
+def _define(name: str, schema: str, check: Callable[..., None], run: Callable[..., None]) -> None:
     def in_python(*args: Any) -> None:
         check(*args)
         run(*args)
 
     CHECKS[name] = check
-    define(f"{namespace}::{name}{schema} -> ()", in_python, check)
+    define(f"qops::{name}{schema} -> ()", in_python, check)
 
 
 def _lora_in_python(*args: Any) -> str:
@@ -284,5 +271,4 @@ _define("lora_shrink", _SHRINK, _check_shrink, _shrink)
 _define("lora_expand", _EXPAND, _check_expand, _expand)
 _define("segmented_matmul", _MATMUL, _check_matmul, _matmul)
 _define("segmented_matmul_at", _MATMUL_AT, _check_matmul_at, _matmul_at)
-_define("indexed_matmul_at", _INDEXED_AT, _check_indexed_at, _indexed_at, "_qops")
 define(f"_qops::lora_in_python{_LORA} -> str", _lora_in_python)

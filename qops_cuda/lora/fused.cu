@@ -9,8 +9,8 @@
 namespace qops::lora {
 namespace {
 
-template <class T, int kRows>
-QOPS_DEVICE void run_jobs(const Problem& p, const Plan& plan) {
+template <class T, int kRows, bool kAddressed>
+QOPS_DEVICE void run_jobs(const Problem& p, const Plan& plan, const Addresses& at) {
   __shared__ JobList<kRows> list;
   __shared__ ptx::Barrier inbox_full;
   char* const shared = ptx::shared_memory();
@@ -24,8 +24,8 @@ QOPS_DEVICE void run_jobs(const Problem& p, const Plan& plan) {
   // Routing is first read while the previous kernel, which might be writing it, still runs. Until that guess
   // is confirmed it steers only loads, so a wrong one costs time alone. A right one hides the sort.
   for (bool guessing = true;; guessing = false) {
-    const int slot = read_index(p, row).slot(p);
-    const int jobs = list.build(slot, read_rank(out, slot));
+    const int slot = read_index<kAddressed>(p, row).slot(p);
+    const int jobs = list.build(slot, read_rank<kAddressed>(out, at, slot));
     const int parts = max(min(plan.teams / max(jobs, 1), max_parts(out.n, Team::size())), 1);
     int next = blockIdx.x / windows;
 
@@ -35,16 +35,30 @@ QOPS_DEVICE void run_jobs(const Problem& p, const Plan& plan) {
       if (guessing) {
         ptx::wait_for_previous_kernel();
         ptx::release_next_kernel();
-        index = read_index(p, row);
-        rank = read_rank(out, list.own_slot());
+        index = read_index<kAddressed>(p, row);
+        rank = read_rank<kAddressed>(out, at, list.own_slot());
       }
       work();
       return __syncthreads_and(!guessing || list.holds(index.slot(p), rank));
     };
     auto run = [&]<int kRanks>(const Job& job) {
-      Task<T, kRows, kRanks> task(p, job, next % parts, parts, ring, v);
-      const bool confirmed = confirm_during([&] { task.start(); });
-      confirmed ? task.finish(team) : ptx::wait_for_copies<0>();
+      auto task_for = [&](Factors factors) {
+        return Task<T, kRows, kRanks, kAddressed>(p, at, job, factors, next % parts, parts, ring, v);
+      };
+      bool confirmed;
+      if constexpr (kAddressed) {  // a stale address must not steer even a load
+        Factors factors;
+        confirmed = confirm_during([&] { factors = read_factors(p, at, job.slot); });
+        if (confirmed) {
+          auto task = task_for(factors);
+          task.start();
+          task.finish(team);
+        }
+      } else {
+        auto task = task_for({out.a[job.slot], out.b[job.slot]});
+        confirmed = confirm_during([&] { task.start(); });
+        confirmed ? task.finish(team) : ptx::wait_for_copies<0>();
+      }
       __syncthreads();
       return confirmed;
     };
@@ -60,33 +74,39 @@ QOPS_DEVICE void run_jobs(const Problem& p, const Plan& plan) {
   }
 }
 
-// The grid is (teams * windows, members of a team, outputs).
-template <class T, int kRows>
-__global__ void __launch_bounds__(kThreads, 2)
-    fused(const __grid_constant__ Problem p, const __grid_constant__ Plan plan) {
+// The grid is (teams * windows, members of a team, outputs). Long jobs need more than half the
+// registers, which costs nothing: the ranks that get long jobs need more than half the shared memory too.
+template <class T, int kRows, bool kAddressed>
+__global__ void __launch_bounds__(kThreads, kRows == kLongJob ? 1 : 2)
+    fused(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
+          const __grid_constant__ Addresses at) {
 #if __CUDA_ARCH__ != 900
   if constexpr (kRows == kShortJob)  // no other GPU is given long jobs
 #endif
-    run_jobs<T, kRows>(p, plan);
+    run_jobs<T, kRows, kAddressed>(p, plan, at);
 }
 
-template <class T>
-void launch_as(const Problem& p, const Plan& plan, bool on_hopper, Queue queue) {
+template <class T, bool kAddressed>
+void launch_as(const Problem& p, const Addresses& at, const Plan& plan, bool on_hopper, Queue queue) {
   constexpr int kHopper = kHopperSharedBytes - kStaticSharedBytes;
   constexpr int kAnyGpu = kPortableSharedBytes - kStaticSharedBytes;
   static_assert(sizeof(JobList<kLongJob>) + sizeof(ptx::Barrier) <= kStaticSharedBytes);
   const Shape shape{dim3(plan.teams * ceil_div(p.m, kWindow), plan.cluster, p.output_count), kThreads,
                     plan.shared_bytes, plan.cluster};
-  if (plan.rows == kLongJob) return launch<fused<T, kLongJob>, kHopper>(shape, queue, p, plan);
-  on_hopper ? launch<fused<T, kShortJob>, kHopper>(shape, queue, p, plan)
-            : launch<fused<T, kShortJob>, kAnyGpu>(shape, queue, p, plan);
+  if (plan.rows == kLongJob)
+    return launch<fused<T, kLongJob, kAddressed>, kHopper>(shape, queue, p, plan, at);
+  on_hopper ? launch<fused<T, kShortJob, kAddressed>, kHopper>(shape, queue, p, plan, at)
+            : launch<fused<T, kShortJob, kAddressed>, kAnyGpu>(shape, queue, p, plan, at);
 }
 
 }  // namespace
 
-void launch_fused(const Problem& p, const Plan& plan, bool on_hopper, Queue queue) {
-  p.type == Element::kHalf ? launch_as<half>(p, plan, on_hopper, queue)
-                           : launch_as<bfloat16>(p, plan, on_hopper, queue);
+void launch_fused(const Problem& p, const Addresses* addresses, const Plan& plan, bool on_hopper,
+                  Queue queue) {
+  const bool is_half = p.type == Element::kHalf;
+  const auto chosen = addresses ? (is_half ? launch_as<half, true> : launch_as<bfloat16, true>)
+                                : (is_half ? launch_as<half, false> : launch_as<bfloat16, false>);
+  chosen(p, addresses ? *addresses : Addresses{}, plan, on_hopper, queue);
 }
 
 }  // namespace qops::lora

@@ -24,17 +24,35 @@ struct Index {
   }
 };
 
+// Or -1. A warp has 32 rows in order, and shares the loads: those of every thread would queue at one line of
+// L2.
+QOPS_DEVICE int segment_of(const Routing& r, int row) {
+  const int lane = threadIdx.x % 32;
+  int segment = -1;
+#pragma unroll 1
+  for (int first = 0; first < r.entries; first += 32) {
+    const int own = min(first + lane, r.entries - 1);
+    const int start = load_fresh(r.starts + own), end = load_fresh(r.ends + own);
+    unsigned near =
+        __ballot_sync(~0u, first + lane < r.entries && start < row - lane + 32 && row - lane < end);
+#pragma unroll 1
+    for (; near; near &= near - 1) {
+      const int i = __ffs(near) - 1;
+      if ((__shfl_sync(~0u, start, i) <= row) & (row < __shfl_sync(~0u, end, i))) segment = first + i;
+    }
+  }
+  return segment;
+}
+
+template <bool kAddressed>
 QOPS_DEVICE Index read_index(const Problem& p, int row) {
   const Routing& r = p.routing;
   int entry = r.rows_per_entry > 1 ? unsigned(row) / r.rows_per_entry : row;
-  if (r.starts) {
-    entry = -1;
-#pragma unroll 4
-    for (int i = 0; i < r.entries; ++i)
-      if ((load_fresh(r.starts + i) <= row) & (row < load_fresh(r.ends + i))) entry = i;
-  }
+  if (r.starts) entry = segment_of(r, row);
   Index index;
-  if (row < p.m && entry >= 0) {
+  if (kAddressed && !r.slots) {
+    if (row < p.m) index.low = entry;
+  } else if (row < p.m && entry >= 0) {
     const int* words = static_cast<const int*>(r.slots) + (entry << r.is_int64);
     index.low = load_fresh(words);
     if (r.is_int64) index.high = load_fresh(words + 1);
@@ -42,8 +60,26 @@ QOPS_DEVICE Index read_index(const Problem& p, int row) {
   return index;
 }
 
-QOPS_DEVICE int read_rank(const Output& out, int slot) {
+template <bool kAddressed>
+QOPS_DEVICE int read_rank(const Output& out, const Addresses& at, int slot) {
+  if (kAddressed && slot != kNoSlot) {
+    const int64_t a = at.a ? load_fresh(at.a + slot) : 1, b = at.b ? load_fresh(at.b + slot) : 1;
+    return a && b ? out.max_rank : 0;
+  }
   return slot == kNoSlot ? 0 : out.ranks ? load_fresh(out.ranks + slot) : out.max_rank;
+}
+
+struct Factors {
+  Matrix a, b;
+};
+
+QOPS_DEVICE Factors read_factors(const Problem& p, const Addresses& at, int slot) {
+  const int rank = p.outputs[0].max_rank, n = p.outputs[0].n;
+  auto read = [&](const int64_t* table, int width, int stride) -> Matrix {
+    if (!table) return {};
+    return {reinterpret_cast<uint16_t*>(load_fresh(table + slot)) + at.layer * rank * width, stride};
+  };
+  return {read(at.a, p.k, at.a_turned ? rank : p.k), read(at.b, n, at.b_turned ? n : rank)};
 }
 
 struct Job {

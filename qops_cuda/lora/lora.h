@@ -33,7 +33,7 @@ struct Output {
 };
 
 struct Routing {
-  const void* slots;
+  const void* slots;         // with Addresses it may be null, and then a segment is its own slot
   const int *starts, *ends;  // null if the entries of `slots` share the rows evenly
   int entries, rows_per_entry;
   bool is_int64;
@@ -45,6 +45,14 @@ struct Problem {
   int m, k, slots, output_count;
   Routing routing;
   Output outputs[kMaxOutputs];
+};
+
+// Punica's way to name the factors of a single output, in place of stacks: an address for each slot, or 0 for
+// no adapter. Without `a`, x is the rank vector. Without `b`, y is.
+struct Addresses {
+  const int64_t *a, *b;
+  int64_t layer;
+  bool a_turned, b_turned;  // [inputs, ranks] and [ranks, channels]
 };
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
@@ -77,6 +85,8 @@ struct Tuning {
 
 Plan make_plan(const Problem& p, int sms, bool hopper_features, const Tuning& forced);
 
-void launch_fused(const Problem& p, const Plan& plan, bool on_hopper, Queue queue);
+// `addresses` is null for stacks.
+void launch_fused(const Problem& p, const Addresses* addresses, const Plan& plan, bool on_hopper,
+                  Queue queue);
 
 }  // namespace qops::lora

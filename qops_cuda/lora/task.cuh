@@ -6,6 +6,9 @@
 //   shrink stage     x [rows, width]         A [ranks, width]
 //   expand stage     y [rows, width]         B [width, ranks]
 //
+// A turned factor lies as the other one does, and is transposed as it is read. Only addresses have those, and
+// only they may leave out a phase.
+//
 // A rank above `kRanks` takes several blocks. What lies past a rank or a range arrives as zeros. Rows past
 // the job's last hold anything, which stays in those rows of every product.
 #pragma once
@@ -55,7 +58,7 @@ struct Swizzled {
   static QOPS_DEVICE int own_vector(unsigned thread) { return thread % kVectors; }
 };
 
-template <class T, int kRows, int kRanks>
+template <class T, int kRows, int kRanks, bool kAddressed>
 class Task {
   static constexpr int kWidth = stage_width(kRows, kRanks);
   static constexpr int kStrip = 32;  // channels that a warp expands at once
@@ -73,23 +76,27 @@ class Task {
 
  public:
   // The job's channels are divided among `parts` teams.
-  QOPS_DEVICE Task(const Problem& p, const Job& job, int part, int parts, uint4* ring, Matrix v)
+  QOPS_DEVICE Task(const Problem& p, const Addresses& at, const Job& job, Factors factors, int part,
+                   int parts, uint4* ring, Matrix v)
       : job_(job),
         x_(p.x),
         y_(job.output.y),
-        a_(job.output.a[job.slot]),
-        b_(job.output.b[job.slot]),
+        at_(at),
+        a_(factors.a),
+        b_(factors.b),
         v_(v),
         ring_(ring),
         inputs_(piece_of(p.k, Team::member(), Team::size())),
-        channels_(piece_of(job.output.n, part * Team::size() + Team::member(), parts * Team::size())),
-        next_column_(inputs_.begin) {
+        channels_(piece_of(expands() ? job.output.n : 0, part * Team::size() + Team::member(),
+                           parts * Team::size())),
+        next_column_(shrinks() ? inputs_.begin : channels_.begin) {
 #pragma unroll
     for (int pass = 0; pass < kRowPasses; ++pass) copied_rows_[pass] = job.row(Wide::own_row(thread_, pass));
   }
 
   // Only loads, so the task may still be dropped once they have landed.
   QOPS_DEVICE void start() {
+    if (!shrinks()) copy_v();
 #pragma unroll 1
     for (int i = 0; i < kStages - 1; ++i) fetch();
   }
@@ -97,22 +104,31 @@ class Task {
   QOPS_DEVICE void finish(Team& team) {
     const float scale = job_.output.scales ? load_fresh(job_.output.scales + job_.slot) : 1;
 #pragma unroll 1
-    for (int rank = 0; rank < job_.rank; rank += kRanks) shrink(team, rank);
+    for (int rank = 0; shrinks() && rank < job_.rank; rank += kRanks) shrink(team, rank);
     expand(scale);
   }
 
  private:
+  QOPS_DEVICE bool shrinks() const { return !kAddressed || at_.a; }
+  QOPS_DEVICE bool expands() const { return !kAddressed || at_.b; }
+  QOPS_DEVICE bool a_turned() const { return kAddressed && at_.a_turned; }
+  QOPS_DEVICE bool b_turned() const { return kAddressed && at_.b_turned; }
   QOPS_DEVICE unsigned warp() const { return thread_ / 32; }
   QOPS_DEVICE unsigned lane() const { return thread_ % 32; }
   static QOPS_DEVICE uint32_t pack(float low, float high) { return bits_of(round_pair<T>({low, high})); }
 
   // d[16 rows, 16 columns] += left[16 rows, 16] right[16 columns, 16]^T, with `right` at a row and vector.
-  template <class Right>
-  QOPS_DEVICE void multiply(float4 (&d)[2], const uint32_t (&left)[4], Right right, int row,
-                            int vector) const {
+  // If it is turned, its transpose lies in `other` instead.
+  template <class Right, class Other>
+  QOPS_DEVICE void multiply(float4 (&d)[2], const uint32_t (&left)[4], Right right, int row, int vector,
+                            bool turned, Other other) const {
     constexpr Element kType = kIsHalf<T> ? Element::kHalf : Element::kBFloat16;
     uint32_t r[4];
-    ptx::load_matrices(r, right.at(row + lane() % 8 + lane() / 16 * 8, vector + lane() / 8 % 2));
+    if (turned) {
+      ptx::load_transposed(r, other.at(vector * kVector + lane() % 16, row / kVector + lane() / 16));
+    } else {
+      ptx::load_matrices(r, right.at(row + lane() % 8 + lane() / 16 * 8, vector + lane() / 8 % 2));
+    }
     ptx::mma<kType>(d[0], left, r[0], r[1]);
     ptx::mma<kType>(d[1], left, r[2], r[3]);
   }
@@ -131,35 +147,75 @@ class Task {
     }
   }
 
+  // Nothing on the host can know whether an address is aligned.
+  QOPS_DEVICE static void copy_factor(uint4* to, const uint16_t* from, int elements) {
+    if (kAddressed && reinterpret_cast<uintptr_t>(from) % sizeof(uint4) != 0) {
+#pragma unroll 1
+      for (int i = 0; i < kVector; ++i) reinterpret_cast<uint16_t*>(to)[i] = i < elements ? from[i] : 0;
+    } else {
+      copy_vector(to, from, elements);
+    }
+  }
+
+  // The next block of a factor that has a row for each rank. `column` is the thread's.
+  QOPS_DEVICE void copy_wide(Wide to, Matrix from, int column, int end) const {
+#pragma unroll
+    for (int pass = 0; pass < kRanks / Wide::kRowsAtOnce; ++pass) {
+      const int rank = next_rank_ + Wide::own_row(thread_, pass);
+      copy_factor(to.at(Wide::own_row(thread_, pass), Wide::own_vector(thread_)), from.row(rank) + column,
+                  rank < job_.rank && column < end ? kVector : 0);
+    }
+  }
+
+  // And of one that has a column for each. Of B, channel 8 t + 2 j + e of a strip becomes column 2 t + e of
+  // its MMA j, so that lane t of a quad ends with a vector of adjacent channels.
+  QOPS_DEVICE void copy_tall(Tall to, Matrix from, int end, bool is_b) const {
+    const int rank = next_rank_ + Tall::own_vector(thread_) * kVector,
+              live = min(max(job_.rank - rank, 0), kVector);
+#pragma unroll
+    for (int pass = 0; pass < kWidth / Tall::kRowsAtOnce; ++pass) {
+      const int i = Tall::own_row(thread_, pass),
+                place = is_b ? (i & ~0b11110) | (i & 0b11000) >> 2 | (i & 0b110) << 2 : i;
+      copy_factor(to.at(place, Tall::own_vector(thread_)), from.row(next_column_ + i) + rank,
+                  next_column_ + i < end ? live : 0);
+    }
+  }
+
+  // Where v is given. It arrives with the first stage.
+  QOPS_DEVICE void copy_v() const {
+    const unsigned vectors = round_up(job_.rank, kRanks) / kVector;
+#pragma unroll 1
+    for (unsigned i = thread_; i < job_.row_count * vectors; i += kThreads) {
+      const int rank = i % vectors * kVector;
+      copy_vector(v_.row(i / vectors) + rank, x_.row(job_.row(i / vectors)) + rank,
+                  rank < job_.rank ? kVector : 0);
+    }
+  }
+
+  // Where v is the result. Every member has all of the sums, so the first adds them.
+  QOPS_DEVICE void add_to_v(int row, int rank, float4 sum) const {
+    if (Team::member() != 0 || rank >= job_.rank) return;
+    uint2& words = *reinterpret_cast<uint2*>(y_.row(job_.row(row)) + rank);
+    const float2 low = widen(as_pair<T>(words.x)), high = widen(as_pair<T>(words.y));
+    words = {pack(low.x + sum.x, low.y + sum.y), pack(high.x + sum.z, high.y + sum.w)};
+  }
+
   // Starts the copies of the next stage, in the order in which `finish` uses them.
   QOPS_DEVICE void fetch() {
     const Stage stage = stage_at(fetched_++);
     const int column = next_column_ + Wide::own_vector(thread_) * kVector;
     if (!fetching_b_) {
       copy_activations(stage.activations(), x_, column, column < inputs_.end);
-#pragma unroll
-      for (int pass = 0; pass < kRanks / Wide::kRowsAtOnce; ++pass) {
-        const int rank = next_rank_ + Wide::own_row(thread_, pass);
-        copy_vector(stage.a().at(Wide::own_row(thread_, pass), Wide::own_vector(thread_)),
-                    a_.row(rank) + column, rank < job_.rank && column < inputs_.end ? kVector : 0);
-      }
+      a_turned() ? copy_tall(stage.b(), a_, inputs_.end, false)
+                 : copy_wide(stage.a(), a_, column, inputs_.end);
       if ((next_column_ += kWidth) >= inputs_.end) {
         fetching_b_ = next_rank_ + kRanks >= job_.rank;
         next_rank_ = fetching_b_ ? 0 : next_rank_ + kRanks;
         next_column_ = fetching_b_ ? channels_.begin : inputs_.begin;
       }
     } else if (next_column_ < channels_.end) {
-      const int rank = next_rank_ + Tall::own_vector(thread_) * kVector,
-                live = min(max(job_.rank - rank, 0), kVector);
-#pragma unroll
-      for (int pass = 0; pass < kWidth / Tall::kRowsAtOnce; ++pass) {
-        // Channel 8 t + 2 j + e of a strip becomes column 2 t + e of its MMA j, so that lane t of a quad ends
-        // with a vector of adjacent channels.
-        const int i = Tall::own_row(thread_, pass),
-                  place = (i & ~0b11110) | (i & 0b11000) >> 2 | (i & 0b110) << 2;
-        copy_vector(stage.b().at(place, Tall::own_vector(thread_)), b_.row(next_column_ + i) + rank,
-                    next_column_ + i < channels_.end ? live : 0);
-      }
+      b_turned() ? copy_wide(stage.a(), b_, column, channels_.end)
+                 : copy_tall(stage.b(), b_, channels_.end, true);
       if ((next_rank_ += kRanks) >= job_.rank) {
         copy_activations(stage.activations(), y_, column, column < channels_.end);
         next_rank_ = 0;
@@ -196,7 +252,8 @@ class Task {
         uint32_t x[4];
         ptx::load_matrices(x, stage.activations().at(row + lane() % 16, vector + lane() / 16));
 #pragma unroll
-        for (int i = 0; i < kOwnTiles; ++i) multiply(sums[i], x, stage.a(), rank + 16 * i, vector);
+        for (int i = 0; i < kOwnTiles; ++i)
+          multiply(sums[i], x, stage.a(), rank + 16 * i, vector, a_turned(), stage.b());
       }
     } while ((column += kWidth) < inputs_.end);
 
@@ -220,6 +277,7 @@ class Task {
       return sum_of<kWays>(first, kWays, sizeof(partials[0]) / sizeof(float4));
     };
     team.sum(job_.row_count * kQuads, share, [&](int i, float4 sum) {
+      if (!expands()) return add_to_v(i / kQuads, first_rank + i % kQuads * 4, sum);
       reinterpret_cast<uint2*>(v_.row(i / kQuads) + first_rank)[i % kQuads] = {pack(sum.x, sum.y),
                                                                                pack(sum.z, sum.w)};
     });
@@ -248,7 +306,7 @@ class Task {
           ptx::load_matrices(v, v_.row(row + lane() % 16) + rank + step + lane() / 16 * kVector);
 #pragma unroll
           for (int i = 0; i < 2 * kOwnTiles; ++i)
-            multiply(sums[i / 2][i % 2], v, stage.b(), strip + 16 * i, step / kVector);
+            multiply(sums[i / 2][i % 2], v, stage.b(), strip + 16 * i, step / kVector, b_turned(), stage.a());
         }
       } while ((rank += kRanks) < job_.rank);
 
@@ -257,14 +315,24 @@ class Task {
 #pragma unroll
         for (int i = 0; i < kOwnTiles; ++i) {
           const int vector = (strip + i * kStrip) / kVector + lane() % 4, channel = column + vector * kVector;
+          auto old_at = [&](int at) { return stage.activations().at(row + lane() / 4 + 8 * half, at); };
+          auto update = [&](uint32_t& word, int j) {
+            const float4 sum = sums[i][j / 2][j % 2];
+            const float2 y = widen(as_pair<T>(word));
+            word = pack(fmaf(scale, half ? sum.z : sum.x, y.x), fmaf(scale, half ? sum.w : sum.y, y.y));
+          };
+          if (b_turned() && has_rows) {  // a lane has a word of each vector, so the quad meets in the stage
+#pragma unroll
+            for (int j = 0; j < 4; ++j)
+              update(reinterpret_cast<uint32_t*>(old_at(vector - lane() % 4 + j))[lane() % 4], j);
+            __syncwarp();
+          }
           if (own_rows[half] == kNoRow || channel >= channels_.end) continue;
-          const uint4 old = *stage.activations().at(row + lane() / 4 + 8 * half, vector);
+          const uint4 old = *old_at(vector);
           uint32_t words[] = {old.x, old.y, old.z, old.w};
 #pragma unroll
           for (int j = 0; j < 4; ++j) {
-            const float4 sum = sums[i][j / 2][j % 2];
-            const float2 y = widen(as_pair<T>(words[j]));
-            words[j] = pack(fmaf(scale, half ? sum.z : sum.x, y.x), fmaf(scale, half ? sum.w : sum.y, y.y));
+            if (!b_turned()) update(words[j], j);
           }
           store_vector(y_.row(own_rows[half]) + channel, words);
         }
@@ -276,13 +344,14 @@ class Task {
   const unsigned thread_ = unsigned(ptx::keep(threadIdx.x)) % kThreads;
   const Job job_;
   const Matrix &x_, &y_;  // kernel parameters, which take no registers
+  const Addresses& at_;
   const Matrix a_, b_, v_;
   uint4* const ring_;
   const Range inputs_, channels_;
   int copied_rows_[kRowPasses];
   // Where the copies have got to.
   int next_column_, next_rank_ = 0, fetched_ = 0;
-  bool fetching_b_ = false;
+  bool fetching_b_ = !shrinks();
 };
 
 }  // namespace qops::lora

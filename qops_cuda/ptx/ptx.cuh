@@ -72,7 +72,7 @@ QOPS_DEVICE uint32_t transpose(uint32_t fragment) {
   return fragment;
 }
 
-// The same for one word or two.
+// As `load_shared`, for one word or two.
 template <int kWords>
 QOPS_DEVICE void load_shared_words(uint32_t* v, const void* p) {
   if constexpr (kWords == 1) {
@@ -166,6 +166,14 @@ QOPS_DEVICE void wait_for_copies() {
 // Four 8x8 matrices of 16-bit elements; lane l names row l % 8 of matrix l / 8.
 QOPS_DEVICE void load_matrices(uint32_t (&r)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// The same, with each matrix transposed.
+QOPS_DEVICE void load_transposed(uint32_t (&r)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                : "r"(shared_address(row))
                : "memory");

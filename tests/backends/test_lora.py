@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import qops
 from qops.backends import cuda, dispatch
+from qops.ops.lora_at import Addressed, lora_at
 from qops.scheme import FLOAT_DTYPES
 from tests.support.adapters import Adapters, assert_update, bits, ops, product
 
@@ -142,6 +143,15 @@ def test_segments_may_be_unsorted_empty_and_too_long(backend):
     adapters.assert_applied(y, old, x, backend.ints(*[1] * 3, *[-1] * 7, *[2] * 30, *[0] * 10))
 
 
+@fused_kernels
+def test_more_segments_than_a_warp_has_lanes(backend):
+    adapters, lengths = backend.adapters([8, 16, 4]), torch.randint(9, (70,), device=backend.device)
+    slots, ends, order = backend.slots(3, 70), lengths.cumsum(0).int(), torch.randperm(70)
+    x, old = adapters.batch(int(ends[-1]))
+    adapters.apply(y := clones(old), x, slots[order], (ends - lengths).int()[order], ends[order])
+    adapters.assert_applied(y, old, x, slots.repeat_interleave(lengths))
+
+
 @pytest.mark.parametrize("awkward", ["layer of a stack", "transposed", "misaligned"])
 def test_any_strides(backend, awkward):
     def move(t):
@@ -216,14 +226,52 @@ def test_segmented_matmul_at_reads_raw_addresses(backend, transposed):
     assert_update(y, old, *_segment_products(x, weights, [slice(4), slice(6, 11)]))
 
 
+def _check_lora_at(backend, m, k, n, rank, a_turned, b_turned, dtype=torch.float16):
+    """Shrinks, expands and does both, by rows and by segments. Slot 1 is not aligned, and slot 2 is empty."""
+
+    def factors(rows, columns, turned):
+        shape = (2, columns, rows) if turned else (2, rows, columns)
+        stacks = [backend.randn(i + 2 * rows * columns, dtype=dtype)[i:].view(shape) for i in (0, 1)]
+        addresses = backend.ints(*(t.data_ptr() for t in stacks), 0, dtype=torch.int64)
+        return [t[1].T if turned else t[1] for t in stacks], addresses
+
+    (a, a_at), (b, b_at) = factors(rank, k, a_turned), factors(n, rank, b_turned)
+    x, v, y = (backend.randn(m, width, dtype=dtype) for width in (k, rank, n))
+    slots = torch.randperm(m, device=backend.device) % 5 - 1
+    by_rows = (slots, None, None), [(slots == i).nonzero()[:, 0] for i in (0, 1)]
+    bounds = backend.ints(0, m // 2, m // 3), backend.ints(m // 3, m - 1, m // 2)
+    by_segments = (None, *bounds), [slice(m // 3), slice(m // 2, m - 1)]
+    for routing, rows in by_rows, by_segments:
+        call = Addressed(a_at, b_at, *routing, 1, rank, a_turned, b_turned)
+        lora_at(new := v.clone(), x, call._replace(b=None))
+        assert_update(new, v, *_segment_products(x, a, rows))
+        lora_at(new := y.clone(), v, call._replace(a=None))
+        assert_update(new, y, *_segment_products(v, b, rows))
+
+        lora_at(middle := torch.zeros_like(v), x, call._replace(b=None))
+        lora_at(new := y.clone(), x, call)
+        update, error, changed = _segment_products(middle, b, rows)
+        for w, each in zip(b, rows, strict=True):  # another plan may round v the other way
+            error[each] = product(middle[each], w, torch.finfo(dtype).eps / 2)[1]
+        assert_update(new, y, update, error, changed)
+
+
 @python_backends
-def test_indexed_matmul_at_reads_raw_addresses(backend):
-    stacks = [backend.randn(2, 8, 264), backend.randn(1 + 2 * 264 * 8)[1:].view(2, 8, 264)]
-    addresses = backend.ints(*(t.data_ptr() for t in stacks), 0, dtype=torch.int64)
-    x, old = backend.randn(7, 264), backend.randn(7, 8)
-    slots = backend.ints(1, 0, -1, 0, 2, 3, 1, dtype=torch.int64)  # rows 2, 4 and 5 have no adapter
-    torch.ops._qops.indexed_matmul_at(y := old.clone(), x, addresses, slots, 1)
-    assert_update(y, old, *_segment_products(x, [t[1] for t in stacks], [slice(1, 4, 2), slice(0, 7, 6)]))
+@pytest.mark.parametrize("turned", [False, True])
+def test_lora_at_reads_raw_addresses(backend, turned):
+    _check_lora_at(backend, 12, 72, 40, 8, turned, turned)
+
+
+@fused_kernels
+@pytest.mark.parametrize(("a_turned", "b_turned"), [(False, False), (False, True), (True, True)])
+@pytest.mark.parametrize("rank", [8, 16, 24, 64, 144])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(6, 72, 200), (40, 4096, 1096), (1000, 520, 392), (3500, 264, 136)]
+)
+def test_lora_at_in_the_fused_kernel(backend, m, k, n, rank, a_turned, b_turned):
+    if backend.name == "mma" and m > 1024:
+        pytest.skip("Triton takes so many rows")
+    _check_lora_at(backend, m, k, n, rank, a_turned, b_turned, torch.bfloat16 if m == 40 else torch.float16)
 
 
 @gpu_kernels

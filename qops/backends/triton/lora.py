@@ -282,12 +282,16 @@ def segmented_matmul(
 def segmented_matmul_at(
     y: Tensor, x: Tensor, addresses: Tensor, starts: Tensor, ends: Tensor, layer: int, transposed: bool
 ) -> None:
+    _launch_at(y, x, addresses, (None, starts, ends), layer, transposed)
+
+
+def indexed_matmul_at(
+    y: Tensor, x: Tensor, addresses: Tensor, slots: Tensor, layer: int, transposed: bool
+) -> None:
+    _launch_at(y, x, addresses, (slots, None, None), layer, transposed)
+
+
+def _launch_at(y: Tensor, x: Tensor, addresses: Tensor, routing: tuple, layer: int, transposed: bool) -> None:
     n, k = y.shape[1], x.shape[1]
     strides, offset = (0, 1, n) if transposed else (0, k, 1), layer * n * k * x.element_size()
-    _launch(y, x, addresses.contiguous(), (None, starts, ends), w_strides=strides, w_offset=offset)
-
-
-def indexed_matmul_at(y: Tensor, x: Tensor, addresses: Tensor, slots: Tensor, layer: int) -> None:
-    n, k = y.shape[1], x.shape[1]
-    offset = layer * n * k * x.element_size()
-    _launch(y, x, addresses.contiguous(), (slots, None, None), w_strides=(0, k, 1), w_offset=offset)
+    _launch(y, x, addresses.contiguous(), routing, w_strides=strides, w_offset=offset)
