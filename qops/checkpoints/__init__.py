@@ -21,7 +21,7 @@ def from_pretrained(
     weights_file: str | None = None,
     **kwargs: Any,
 ) -> Any:
-    """A transformers or diffusers model from a GPTQ, AWQ, compressed-tensors, Marlin or QQQ folder or hub id.
+    """A transformers or diffusers model from a folder or hub id, in any of the formats that qops reads.
 
     A float checkpoint is quantized as it loads, by `config` and `filter_fn` as in `quantize_`. `auto_class`
     takes the place of the class that the config names. `weights_file` picks one of several safetensors files.

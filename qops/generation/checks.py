@@ -41,7 +41,7 @@ def check_model(model: Any, settings: Any, cache: Any, end: int) -> None:
     """`end` is the length that a sequence may reach."""
     if (mode := settings.get_generation_mode().value) not in ("greedy_search", "sample"):
         raise Declined(f"the mode is {mode.replace('_', ' ')}")
-    if model.training:
+    if model.training and _trains_otherwise(model):
         raise Declined("the model is in training mode; call model.eval()")
     devices = {t.device for t in itertools.chain(model.parameters(), model.buffers())}
     if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
@@ -68,6 +68,14 @@ def check_model(model: Any, settings: Any, cache: Any, end: int) -> None:
         raise Declined(f"its cache has a {odd.pop().__name__}")
     if getattr(config, "attention_chunk_size", None):
         raise Declined("its attention is chunked")
+
+
+def _trains_otherwise(model: Any) -> bool:
+    """Whether training mode adds noise to a step, or takes its cache away."""
+    settings = vars(model.config.get_text_config(decoder=True))
+    noises = [value for name, value in settings.items() if "drop" in name or "jitter" in name]
+    noises += [module.p for module in model.modules() if isinstance(module, torch.nn.Dropout)]
+    return any(noises) or model.is_gradient_checkpointing
 
 
 def _trained_length(config: Any) -> int:

@@ -69,7 +69,7 @@ class _Loop:
         settings, home = generation_config, input_ids.device
         wanted = (stopping_criteria.max_length or settings.max_length) - input_ids.shape[1]
         session = self._open(model, input_ids, settings, wanted, model_kwargs)
-        keeps_cache = settings.use_cache and (self.cache_is_users or settings.return_dict_in_generate)
+        keeps_cache = self.cache_is_users or (settings.use_cache and settings.return_dict_in_generate)
         if self.streamer is not None:
             self.streamer.put(input_ids.cpu())
         logits = session.read_prompt(keeps_cache)

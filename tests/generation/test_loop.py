@@ -8,11 +8,20 @@ import weakref
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 import qops
 from qops.generation import session
 from qops.generation.cache import cache_keyword
-from tests.generation.models import FAMILIES, assert_right_logits, assert_same_answer, prompts, tiny
+from tests.generation.models import (
+    FAMILIES,
+    VOCABULARY,
+    assert_right_logits,
+    assert_same_answer,
+    prompts,
+    tiny,
+)
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +153,7 @@ def hooked(model):
         (tiny, {"prompt_lookup_num_tokens": 2}, "the mode is assisted generation"),
         (tiny, {"output_hidden_states": True}, "output_hidden_states is set"),
         (tiny, {"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "pad on the left"),
-        (lambda: tiny().train(), {}, "training mode"),
+        (lambda: tiny(attention_dropout=0.5).train(), {}, "training mode"),
         (lambda: hooked(tiny()), {}, "model.norm has a hook"),
         (lambda: tiny("gpt2"), {"token_type_ids": torch.ones(1, 4).long()}, "would need token_type_ids"),
         (lambda: tiny("diffllama"), {}, "its step failed"),
@@ -154,6 +163,21 @@ def test_what_it_cannot_speed_up_goes_to_transformers(make, options, reason):
     with pytest.warns(match="qops.generate leaves") as caught:
         assert_same_answer(make(), **prompts(4) | options, max_new_tokens=5)
     assert [reason in str(w.message) for w in caught if "qops" in str(w.message)] == [True]
+
+
+def test_training_mode_without_dropout_is_served():
+    assert_same_answer(tiny().train(), **prompts(4), max_new_tokens=5)
+
+
+def test_stop_strings():
+    words = {f"w{i}": i for i in range(VOCABULARY)} | {"abcdef": VOCABULARY}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel(words, "w0")))
+    model = tiny()
+    word = f"w{model.generate(**prompts(4), max_new_tokens=4)[0, -1]}"
+    answer = assert_same_answer(
+        model, **prompts(4), max_new_tokens=9, stop_strings=[word], tokenizer=tokenizer
+    )
+    assert answer.shape[1] <= 8
 
 
 def test_what_is_no_model_is_refused():
