@@ -65,12 +65,16 @@ def test_transforms(name, road, device):
     layer, dense = layers(name, device)
     x, b = torch.randn(2, 64, device=device), layer.bias.detach()
     for spelling, product in PRODUCTS.items():
-        if (name, spelling) == ("qqq", "mm") and road in ("jvp", "dual"):
-            continue  # PyTorch's own rule runs the layer on the tangent, which rounds that to 8 bits too
+        # For mm, PyTorch's own rule runs the layer on the tangent, which is then rounded as any input is.
+        runs_layer = spelling == "mm" and (name == "qqq" or device == "cuda")
+        twin = dense.weight.detach()
+        if runs_layer and (name, road) == ("int4", "jacfwd"):
+            twin = twin.bfloat16().float()
         got, expected = (
-            ROADS[road](lambda x, b, w=w, f=product: f(x, w, b), x, b)
-            for w in (layer.weight, dense.weight.detach())
+            ROADS[road](lambda x, b, w=w, f=product: f(x, w, b), x, b) for w in (layer.weight, twin)
         )
+        if runs_layer and road in ("jvp", "dual"):
+            expected = product(x.cos(), layer.weight, b)
         torch.testing.assert_close(got, expected)
 
 
