@@ -5,8 +5,6 @@ from collections import Counter
 import hypothesis
 import pytest
 
-from tests.backends.test_cuda import loop as loop
-
 IS_LONG = hypothesis.settings.default.max_examples >= 1000
 
 
