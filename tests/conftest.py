@@ -1,6 +1,9 @@
 import os
 from pathlib import Path
 
+# Idle threads of PyTorch would spin, and take the cores of the other test processes.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import hypothesis
 import pytest
 import torch
