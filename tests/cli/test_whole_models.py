@@ -85,17 +85,22 @@ def test_side_files_are_copied_or_named(quantize, tmp_path):
     assert (out / "LICENSE").read_text() == "mine"
 
 
-def test_text_calibrates_an_encoder_decoder_but_no_speech_model(quantize, refused, folder, prose, tmp_path):
+def test_text_calibrates_an_encoder_decoder_but_no_speech_model(quantize, run, folder, prose, tmp_path):
     for name, model in ("t5", t5()), ("whisper", whisper()):
         model.resize_token_embeddings(128, mean_resizing=False)
         model.save_pretrained(tmp_path / name)
         transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path / name)
     _, err = quantize(tmp_path / "t5", tmp_path / "out", "--calibration", prose, "--skip", "DenseReluDense")
     assert "Calibrating on" in err and "never reached" not in err
-    assert "takes input_features" in refused(
-        "quantize", tmp_path / "whisper", tmp_path / "no", "--calibration", prose
-    )
-    assert "needs a causal language model" in refused("eval", tmp_path / "out", "--text", prose)
+    # These refusals follow the loading, and so its progress bar.
+    for cause, command in {
+        "takes input_features": ("quantize", tmp_path / "whisper", tmp_path / "no", "--calibration", prose),
+        "an answer needs a causal language model": ("generate", "w1", "--model", tmp_path / "out"),
+        "perplexity needs a causal language model": ("eval", tmp_path / "out", "--text", prose),
+    }.items():
+        code, out, err = run(*command)
+        assert (code, out) == (1, "") and cause in err.splitlines()[-1]
+    assert not (tmp_path / "no").exists()
 
 
 @pytest.mark.hub
