@@ -1,4 +1,4 @@
-"""The largest things that qops takes. docs/reference/limits.md gives the reason for each."""
+"""The largest things that qops takes. docs/reference/limits.md gives each in this order, with its reason."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ MAX_EXACT_INPUTS = 2**17 - 1  # a product of two int8 values is at most 2**14, a
 MAX_RANK = 256
 MAX_SLOTS = 4096
 
+# Calibration data that has no length, and so perhaps no end; and a line of a JSON Lines file.
+MAX_STREAM_BATCHES = 2**16
+MAX_STREAM_BYTES = 2**32
+MAX_RECORD_CHARACTERS = 2**27
+
 # What a checkpoint's config may claim.
 MAX_LAYERS = 4096
 MAX_EXPERTS = 2**16
 MAX_LABELS = 2**20
 MAX_SIZE = 2**30
 MAX_BUFFER_BYTES = 2**32
-
-# Calibration data that has no length, and so perhaps no end; and a line of a JSON Lines file.
-MAX_STREAM_BATCHES = 2**16
-MAX_STREAM_BYTES = 2**32
-MAX_RECORD_CHARACTERS = 2**27
 
 
 def check_features(name: str, n: int, k: int) -> None:

@@ -25,9 +25,8 @@ MOST = limits.MAX_FEATURES
 
 def test_the_docs_give_each_limit():
     page = (Path(__file__).parents[2] / "docs/reference/limits.md").read_text(encoding="utf-8")
-    stated = {name: value for value, name in re.findall(r"\| ([\d,]+) \| `(MAX_\w+)`", page)}
-    actual = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
-    assert stated == {name: f"{value:,}" for name, value in actual.items()}
+    stated = re.findall(r"^\|[^|]+\| ([\d,]+) \|", page, re.MULTILINE)
+    assert stated == [f"{value:,}" for name, value in vars(limits).items() if name.startswith("MAX_")]
 
 
 @pytest.mark.parametrize("shape", [(MOST, 64), (64, MOST)])
