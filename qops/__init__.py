@@ -20,6 +20,7 @@ from qops.quantize.configs import (
     w4a8_fp8,
 )
 from qops.tensor import MarlinQTensor, QuantizedTokens
+from qops.tensor.experts import experts
 
 __all__ = [
     "MarlinQTensor",
@@ -27,6 +28,7 @@ __all__ = [
     "backend",
     "batch_invariant",
     "enable",
+    "experts",
     "from_pretrained",
     "generate",
     "marlin_fp8",

@@ -14,10 +14,13 @@ neighbours in memory too, and none of them needs a permutation or a transpose.
 
 8-bit tensor cores want four consecutive inputs in a register. The weights stay as they are, and the order of
 8-bit activations makes up the difference: see `pack_tokens`.
+
+A stack of experts is the same tensors with one more leading axis, so each expert is an ordinary weight.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,7 +28,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qops.limits import check_features
+from qops.limits import check_experts, check_features
 from qops.scheme import (
     FLOAT_DTYPES,
     MIN_GROUP_SIZE,
@@ -39,6 +42,7 @@ from qops.scheme import (
 )
 
 LAYOUT_VERSION = 1
+STACK_VERSION = 2  # of a pickled stack, so that a qops that knows only matrices asks for an upgrade
 TILE_N = 64  # channels are padded to a multiple of this
 BLOCK_K = 64  # and inputs to a multiple of this
 CHUNK_WORDS = 512
@@ -51,7 +55,10 @@ _TO_PLAIN = tuple(_TO_PACKED.index(axis) for axis in range(len(_TO_PACKED)))
 
 
 class PackedWeight(NamedTuple):
-    """A weight as the ops take it, in the order of their arguments. Np is N padded to whole tiles."""
+    """A weight as the ops take it, in the order of their arguments. Np is N padded to whole tiles.
+
+    In a stack of E experts, each tensor has the leading axis E too.
+    """
 
     extent: Tensor  # [N, K, 0]: holds no data, only the logical shape and dtype that padding would hide
     codes: Tensor  # int32 [Np / 64, chunks, 512]
@@ -65,12 +72,12 @@ class PackedWeight(NamedTuple):
     @property
     def columns(self) -> int:
         """Packed columns, before they are padded to whole blocks."""
-        return self.extent.shape[1] if self.order is None else self.order.shape[0]
+        return self.extent.shape[-2] if self.order is None else self.order.shape[-1]
 
     @property
     def group_size(self) -> int:
         """The shapes give it: only one power of two cuts the columns into G > 1 groups."""
-        groups = self.scales.shape[0]
+        groups = self.scales.shape[-2]
         if fixed := WEIGHT_TYPES[self.weight_type].group_size:
             return fixed
         size = MIN_GROUP_SIZE
@@ -78,32 +85,43 @@ class PackedWeight(NamedTuple):
             size *= 2
         return size if groups > 1 else PER_CHANNEL
 
+    def map(self, fn: Callable[[Tensor], Tensor]) -> PackedWeight:
+        """This weight with `fn` applied to each tensor that it has."""
+        return PackedWeight._make([fn(t) if isinstance(t, Tensor) else t for t in self])
+
+    def expert(self, index: int) -> PackedWeight:
+        """One weight of a stack, in the stack's own memory."""
+        return self.map(lambda t: t[index])
+
     def input_columns(self) -> Tensor:
         """The inverse of `order`: the packed column of each input."""
         assert self.order is not None
         return self.order.argsort()[self.columns - self.extent.shape[1] :]  # the -1s sort to the front
 
-    def check(self) -> None:
-        """Refuses tensors that do not fit together. It reads no data."""
+    def check(self, stacked: bool = False) -> None:
+        """Refuses tensors that do not fit together as a matrix, or as a stack of them. It reads no data."""
         kind = weight_type_named(self.weight_type)
-        if self.extent.ndim != 3 or self.scales.ndim != 2:
+        if self.extent.ndim != 3 + stacked or self.scales.ndim != 2 + stacked:
             raise ValueError(
-                f"expected extent [N, K, 0] and scales [G, N], "
+                f"expected extent [{'E, ' * stacked}N, K, 0] and scales [{'E, ' * stacked}G, N], "
                 f"got {list(self.extent.shape)} and {list(self.scales.shape)}"
             )
-        check_features("the weight", self.extent.shape[0], self.columns)
-        if self.extent.shape[1] > self.columns:
-            raise ValueError(f"order has {self.columns} columns, too few for {self.extent.shape[1]} inputs")
-        tiles = -(-self.extent.shape[0] // TILE_N)
+        *experts, n, k, _ = self.extent.shape
+        if stacked:
+            check_experts(experts[0])
+        check_features("the weight", n, self.columns)
+        if k > self.columns:
+            raise ValueError(f"order has {self.columns} columns, too few for {k} inputs")
+        tiles = -(-n // TILE_N)
         chunks = -(-self.columns // BLOCK_K) * kind.bits // 4
         groups = Scheme(self.weight_type, self.group_size).groups(self.columns) if self.columns else None
-        table = (self.scales.shape[0] if groups is None else groups, tiles * TILE_N)
-        expect("codes", self.codes, (tiles, chunks, CHUNK_WORDS), (torch.int32,))
+        table = (*experts, self.scales.shape[-2] if groups is None else groups, tiles * TILE_N)
+        expect("codes", self.codes, (*experts, tiles, chunks, CHUNK_WORDS), (torch.int32,))
         expect("scales", self.scales, table, (torch.uint8,) if kind.byte_scales else FLOAT_DTYPES)
         expect("zeros", self.zeros, table, (torch.uint8,))
         expect("offsets", self.offsets, table, FLOAT_DTYPES)
-        expect("channel_scales", self.channel_scales, table[1:], (torch.float32,))
-        expect("order", self.order, (self.columns,), (torch.int32,))
+        expect("channel_scales", self.channel_scales, (*experts, table[-1]), (torch.float32,))
+        expect("order", self.order, (*experts, self.columns), (torch.int32,))
         check_tables(self.weight_type, self.scales, self.zeros, self.offsets, self.channel_scales)
 
 

@@ -20,6 +20,11 @@ MAX_SIZE = 2**30
 MAX_BUFFER_BYTES = 2**32
 
 
+def check_experts(count: int) -> None:
+    if count > MAX_EXPERTS:
+        raise ValueError(f"a stack has {count:,} experts; the limit is {MAX_EXPERTS:,}")
+
+
 def check_features(name: str, n: int, k: int) -> None:
     if n > MAX_FEATURES or k > MAX_FEATURES:
         raise ValueError(f"{name} has {n:,} channels and {k:,} inputs; the limit is {MAX_FEATURES:,} of each")

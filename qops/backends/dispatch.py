@@ -147,17 +147,24 @@ def dequantize_backend(device: torch.device) -> ModuleType:
 
 
 @functools.cache
-def _lora_module(device: torch.device, forced: str | None) -> ModuleType:
+def _triton_or_plain(device: torch.device, forced: str | None, family: str) -> ModuleType:
     name, _ = choose(device)
     if name not in cuda.LOOPS:
         _module(device, forced)  # for its warning
     portable = name in (*cuda.LOOPS, "triton") and not obstacle("triton", device)
-    return importlib.import_module(f"qops.backends.{'triton.lora' if portable else 'lora_reference'}")
+    return importlib.import_module(
+        f"qops.backends.{f'triton.{family}' if portable else f'{family}_reference'}"
+    )
 
 
 def lora_backend(device: torch.device) -> ModuleType:
     """The module for a LoRA call that the CUDA library did not take."""
-    return _lora_module(device, _forced)
+    return _triton_or_plain(device, _forced, "lora")
+
+
+def experts_backend(device: torch.device) -> ModuleType:
+    """The module for a block of experts that the CUDA library did not take."""
+    return importlib.import_module("qops.backends.experts_reference")
 
 
 @functools.cache

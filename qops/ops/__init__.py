@@ -1,10 +1,10 @@
 """The ops of `torch.ops.qops` and the private `torch.ops._qops`. Importing this registers them all."""
 
 from qops.backends import cpu_kernel, cuda
-from qops.ops import a8, attention, lora, lora_at, many, marlin, norm
+from qops.ops import a8, attention, experts, lora, lora_at, many, marlin, norm
 from qops.ops.weight_only import dequantize, linear
 
-__all__ = ["a8", "attention", "dequantize", "linear", "lora", "lora_at", "many", "marlin", "norm"]
+__all__ = ["a8", "attention", "dequantize", "experts", "linear", "lora", "lora_at", "many", "marlin", "norm"]
 
 cuda.library()
 cpu_kernel.configure()

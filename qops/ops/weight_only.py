@@ -17,7 +17,7 @@ from qops.layout import PackedWeight
 from qops.ops.define import announce_trace, define, explain
 from qops.scheme import FLOAT_DTYPES, expect
 
-_WEIGHT = (
+WEIGHT = (
     "Tensor extent, Tensor codes, Tensor scales, Tensor? zeros, Tensor? offsets, Tensor? channel_scales, "
     "Tensor? order, str weight_type"
 )
@@ -41,7 +41,7 @@ def linear(
 
 
 def dequantize(w: PackedWeight) -> Tensor:
-    """The dense [N, K] weight, in the dtype of `w.extent`."""
+    """The dense [N, K] weight, or [E, N, K] stack, in the dtype of `w.extent`."""
     return _dequantize_op(*w)
 
 
@@ -85,12 +85,18 @@ def _linear_fake(x: Tensor, *rest: Any) -> Tensor:
 
 def _dequantize(*weight: Any) -> Tensor:
     w = PackedWeight(*weight)
-    w.check()
-    return dispatch.dequantize_backend(w.codes.device).dequantize(w, w.extent.dtype)
+    w.check(stacked := w.extent.ndim == 4)
+    decode = dispatch.dequantize_backend(w.codes.device).dequantize
+    if not stacked:
+        return decode(w, w.extent.dtype)
+    dense = _dequantize_fake(w.extent)
+    for index in range(len(dense)):
+        dense[index] = decode(w.expert(index), dense.dtype)
+    return dense
 
 
 def _dequantize_fake(extent: Tensor, *_: Any) -> Tensor:
-    return extent.new_empty(extent.shape[:2])
+    return extent.new_empty(extent.shape[:-1])
 
 
 def _save_for_backward(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -114,11 +120,11 @@ def _linear_backward(ctx: Any, grad_y: Tensor) -> tuple:
 
 
 _linear_op = define(
-    f"qops::linear(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? token_scales) -> Tensor",
+    f"qops::linear(Tensor x, {WEIGHT}, Tensor? bias, Tensor? token_scales) -> Tensor",
     _linear_in_python,
     _linear_fake,
     hands_back=True,
     backward=_linear_backward,
     setup_context=_save_for_backward,
 )
-_dequantize_op = define(f"qops::dequantize({_WEIGHT}) -> Tensor", _dequantize, _dequantize_fake)
+_dequantize_op = define(f"qops::dequantize({WEIGHT}) -> Tensor", _dequantize, _dequantize_fake)

@@ -1,9 +1,10 @@
 """The weight tensor: `core` holds the class and its products, and `handlers` all else that it can do."""
 
-from qops.tensor import assignment as assignment  # these four register what they do
+from qops.tensor import assignment as assignment  # these five register what they do
 from qops.tensor import batches as batches
 from qops.tensor import collectives as collectives
 from qops.tensor import handlers as handlers
+from qops.tensor import joins as joins
 from qops.tensor.core import MarlinQTensor, UnsupportedError, from_plain, to_plain
 from qops.tensor.tokens import QuantizedTokens
 

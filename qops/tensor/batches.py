@@ -54,6 +54,8 @@ class _Repeated(Tensor):
 
 
 def _repeat(w: MarlinQTensor, shape: list[int], **_: Any) -> Tensor:
+    if w.ndim != 2:
+        raise unsupported("expanding a stack of experts")
     *batch, rows, columns = shape
     if rows not in (w.shape[0], -1) or columns not in (w.shape[1], -1) or any(size < 0 for size in batch):
         raise unsupported(f"a change of shape from {list(w.shape)} to {shape}")

@@ -22,12 +22,14 @@ from torch.utils.weak import WeakIdRef
 from qops import ops
 from qops.backends import dispatch
 from qops.formats import awq, gptq, marlin, qqq
-from qops.layout import LAYOUT_VERSION, PackedWeight, pack, unpack
+from qops.layout import LAYOUT_VERSION, STACK_VERSION, PackedWeight, pack, unpack
+from qops.limits import check_experts
 from qops.ops import a8
 from qops.ops.derivatives import is_transformed
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES, PlainWeight, Scheme
 
 HANDLERS: dict[Any, Callable] = {}  # by ATen op; `handlers` fills it
+EXPERTS = -3  # the axis of a stack, as `axis` counts
 ON_NEW_WEIGHT: list[Callable[[], object]] = []
 _PARTS = PackedWeight._fields[:-1]  # the fields that hold tensors
 _linear_directly = torch.ops._qops.linear.default._op
@@ -63,9 +65,10 @@ class MarlinQTensor(Tensor):
     """A quantized weight, with the logical shape [N, K] and the dtype of the model that holds it.
 
     Make one with `from_float` or another `from_` method. Its transpose, [K, N], shares its memory.
+    A stack of experts, for `qops.experts`, is [E, N, K], and `torch.stack` makes one too.
     """
 
-    packed: PackedWeight  # always the [N, K] weight
+    packed: PackedWeight  # never transposed
     scheme: Scheme
     transposed: bool
     is_slice: bool  # a copy that PyTorch takes for a view, so that a write to it must be refused
@@ -85,8 +88,8 @@ class MarlinQTensor(Tensor):
             if not isinstance(packed, MarlinQTensor):
                 raise TypeError("a quantized weight cannot take a dense value; assign a new nn.Parameter")
             return nn.Parameter(packed, requires_grad)  # type: ignore[return-value]
-        n, k, _ = packed.extent.shape
-        shape = (k, n) if transposed else (n, k)
+        *experts, n, k, _ = packed.extent.shape
+        shape = (*experts, k, n) if transposed else (*experts, n, k)
         return Tensor._make_wrapper_subclass(
             cls, shape, dtype=packed.extent.dtype, device=packed.codes.device
         )
@@ -121,11 +124,13 @@ class MarlinQTensor(Tensor):
 
     @classmethod
     def from_float(cls, w: Tensor, config: Quantizer) -> MarlinQTensor:
-        """Quantizes a float [N, K] weight on its own device, for example with `marlin_int4()`."""
+        """Quantizes a float [N, K] or [E, N, K] weight on its own device, as with `marlin_int4()`."""
         if not isinstance(config, Quantizer):
             raise TypeError(f"expected a config such as marlin_int4(), got {config!r}")
         if isinstance(w, MarlinQTensor):
             raise TypeError("the weight is already quantized; call dequantize() to quantize it anew")
+        if isinstance(w, Tensor) and w.ndim == 3 and w.numel():
+            return _quantize_experts(w, config)
         return from_plain(config.quantize(w), w.dtype)
 
     @classmethod
@@ -182,7 +187,7 @@ class MarlinQTensor(Tensor):
     def dequantize(self) -> Tensor:
         """The dense weight, with this tensor's shape and dtype."""
         w = ops.dequantize(operand_of(self))
-        return w.t() if self.transposed else w
+        return w.mT if self.transposed else w
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -246,6 +251,8 @@ class MarlinQTensor(Tensor):
             "transposed": self.transposed,
             "parameter": isinstance(self, nn.Parameter),
         }
+        if self.ndim == 3:
+            return _unpickle, (STACK_VERSION, state | {"stacked": True})
         return _unpickle, (LAYOUT_VERSION, state)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple]:
@@ -326,14 +333,45 @@ def from_plain(plain: PlainWeight, dtype: torch.dtype) -> MarlinQTensor:
     return MarlinQTensor(pack(plain, dtype), plain.scheme)
 
 
+def _quantize_experts(w: Tensor, config: Quantizer) -> Any:
+    """One expert at a time, so that the temporaries stay small."""
+    check_experts(len(w))
+    experts: list[Tensor] = []
+    for index, matrix in enumerate(w[:1] if w.is_meta else w):
+        try:
+            plain = config.quantize(matrix)
+        except ValueError as error:
+            raise ValueError(f"expert {index}: {error}") from None
+        check_weight_only(plain.scheme)
+        experts.append(from_plain(plain, w.dtype))
+    return torch.stack(experts * len(w) if w.is_meta else experts)
+
+
+def check_weight_only(scheme: Scheme) -> None:
+    if scheme.activations:
+        raise ValueError(
+            f"experts take float activations, and this weight takes {scheme.activations} ones: "
+            "use a weight-only config, such as marlin_int4()"
+        )
+
+
 def to_plain(w: MarlinQTensor) -> PlainWeight:
     """The exact inverse of `from_plain`. It is [N, K] even if `w` is transposed, and may share its memory."""
+    if w.ndim != 2:
+        raise ValueError(f"only a matrix has a plain form: take one expert of the {list(w.shape)} weight")
     return unpack(w.packed, w.scheme)
 
 
 def _bits_of(words: Tensor | None, scales: Tensor) -> int:
     """The width of the fields in `words`, a row of which has one for each channel. Without them, 4."""
     return 8 if words is not None and words.shape[-1] * words.element_size() == scales.shape[-1] > 4 else 4
+
+
+def axis(ndim: int, dim: int) -> int:
+    """`dim` counted from the end, where a matrix and a stack agree."""
+    if not -ndim <= dim < ndim:
+        raise IndexError(f"a quantized weight has {ndim} dimensions, got dimension {dim}")
+    return dim % ndim - ndim
 
 
 def parts_of(w: MarlinQTensor) -> dict[str, Tensor]:
@@ -367,13 +405,12 @@ def _prepare_for_swap(w: Tensor) -> None:
 
 def _unpickle(version: int, state: dict[str, Any]) -> Tensor:
     """Saved files name this function, so it can neither move nor change its arguments."""
-    if version != LAYOUT_VERSION:
-        raise ValueError(
-            f"a weight was saved in format {version}, and this qops reads {LAYOUT_VERSION}: upgrade qops"
-        )
+    stacked = state.get("stacked", False)
+    if version != (known := STACK_VERSION if stacked else LAYOUT_VERSION):
+        raise ValueError(f"a weight was saved in format {version}, and this qops reads {known}: upgrade qops")
     scheme = Scheme(state["weight_type"], state["group_size"], state.get("activations"))
     w = assemble(state["parts"], scheme, state["transposed"])
-    w.packed.check()
+    w.packed.check(stacked)
     return nn.Parameter(w, requires_grad=False) if state["parameter"] else w
 
 
@@ -417,6 +454,8 @@ def _product(
 ) -> Tensor:
     """x @ W.T + bias, or x @ W + bias without `transpose`, where W is the [N, K] weight that `w` packs."""
     packed = operand_of(w)
+    if packed.extent.ndim != 3:
+        raise unsupported("a product with a stack of experts, except in qops.experts or as w[e]")
     # Asking about any device first spares most calls the cost of `x.device`.
     autocast = torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type)
     if autocast and x.dtype in FLOAT_DTYPES:

@@ -10,17 +10,19 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from qops.layout import PackedWeight, pack, unpack
-from qops.scheme import PER_CHANNEL, Scheme
+from qops.scheme import PER_CHANNEL, PlainWeight, Scheme
 from qops.tensor.core import unsupported
 
 _TABLES = ("scales", "zeros", "offsets")
 
 
-def take_channels(w: PackedWeight, scheme: Scheme, index: slice | Tensor) -> PackedWeight:
+def unpack_columns(w: PackedWeight, scheme: Scheme) -> PlainWeight:
     """The columns stay in their packed order, so no value has to be read to sort them again."""
-    n, k, _ = w.extent.shape
-    columns = unpack(w._replace(extent=w.extent.new_empty(n, w.columns, 0), order=None), scheme)
-    cut = pack(columns.channels(index), w.extent.dtype)
+    return unpack(w._replace(extent=w.extent.new_empty(len(w.extent), w.columns, 0), order=None), scheme)
+
+
+def take_channels(w: PackedWeight, scheme: Scheme, index: slice | Tensor) -> PackedWeight:
+    cut, k = pack(unpack_columns(w, scheme).channels(index), w.extent.dtype), w.extent.shape[1]
     order = None if w.order is None else w.order.clone()
     return cut._replace(extent=w.extent.new_empty(cut.extent.shape[0], k, 0), order=order)
 

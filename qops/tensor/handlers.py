@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 from qops import ops
 from qops.layout import PackedWeight, select_channels
-from qops.tensor import cuts, inline
+from qops.tensor import cuts, inline, joins
 from qops.tensor.core import (
+    EXPERTS,
     HANDLERS,
     MarlinQTensor,
     UnsupportedError,
     addmm,
     assemble,
+    axis,
     check_dtype,
     linear,
     matmul,
@@ -27,24 +29,30 @@ from qops.tensor.core import (
 aten = torch.ops.aten
 
 
-def _view(w: MarlinQTensor, transpose: bool = False, cut: PackedWeight | None = None) -> MarlinQTensor:
+def _view(
+    w: MarlinQTensor, transpose: bool = False, packed: PackedWeight | None = None, is_copy: bool = False
+) -> MarlinQTensor:
     # A slice that has been made a parameter is a weight in its own right.
-    is_slice = cut is not None or (w.is_slice and not isinstance(w, nn.Parameter))
+    is_slice = is_copy or (w.is_slice and not isinstance(w, nn.Parameter))
     # Autograd gives a view its base's version counter, which an inference tensor cannot take.
     with torch.inference_mode(w.is_inference()):
-        return MarlinQTensor(cut or w.packed, w.scheme, w.transposed != transpose, is_slice)
+        return MarlinQTensor(packed or w.packed, w.scheme, w.transposed != transpose, is_slice)
 
 
-def _axis(dim: int) -> int:
-    if not -2 <= dim < 2:
-        raise IndexError(f"a quantized weight has 2 dimensions, got dimension {dim}")
-    return dim % 2
+def _transpose(w: MarlinQTensor, first: int, second: int) -> MarlinQTensor:
+    dims = list(range(w.ndim))
+    a, b = axis(w.ndim, first), axis(w.ndim, second)
+    dims[a], dims[b] = dims[b], dims[a]
+    return _permute(w, dims)
 
 
 def _permute(w: MarlinQTensor, dims: list[int]) -> MarlinQTensor:
-    if sorted(map(_axis, dims)) != [0, 1]:
-        raise ValueError(f"{dims} is not a permutation of 2 dimensions")
-    return _view(w, transpose=_axis(dims[0]) == 1)
+    axes = [axis(w.ndim, dim) for dim in dims]
+    if sorted(axes) != list(range(-w.ndim, 0)):
+        raise ValueError(f"{dims} is not a permutation of {w.ndim} dimensions")
+    if EXPERTS in axes[1:]:
+        raise unsupported("moving the axis of its experts")
+    return _view(w, transpose=axes[-1] == -2)
 
 
 def _reshape(w: MarlinQTensor, shape: list[int]) -> MarlinQTensor:
@@ -54,15 +62,39 @@ def _reshape(w: MarlinQTensor, shape: list[int]) -> MarlinQTensor:
 
 
 def _cut(w: MarlinQTensor, dim: int, index: slice | Tensor) -> PackedWeight:
-    take = cuts.take_channels if _axis(dim) == w.transposed else cuts.take_inputs
-    return take(w.packed, w.scheme, index)
+    if axis(w.ndim, dim) == EXPERTS:
+        return w.packed.map(lambda t: t[index].contiguous())
+    take = cuts.take_channels if (axis(w.ndim, dim) == -1) == w.transposed else cuts.take_inputs
+    return _each_matrix(w, lambda matrix: take(matrix, w.scheme, index))
+
+
+def _each_matrix(w: MarlinQTensor, change: Callable[[PackedWeight], PackedWeight]) -> PackedWeight:
+    if w.ndim == 2:
+        return change(w.packed)
+    if len(w) == 0:
+        raise unsupported("a change of size within a stack of no experts")
+    return joins.stack([change(w.packed.expert(index)) for index in range(len(w))], w.scheme)
+
+
+def _select(w: MarlinQTensor, dim: int, index: int) -> MarlinQTensor:
+    if axis(w.ndim, dim) != EXPERTS:
+        raise unsupported("picking a single row or column")
+    if not -len(w) <= index < len(w):
+        raise IndexError(f"there is no expert {index} in a stack of {len(w)}")
+    return _view(w, packed=w.packed.expert(index))
+
+
+def _unbind(w: MarlinQTensor, dim: int = 0) -> list[MarlinQTensor]:
+    return [_select(w, dim, index) for index in range(w.shape[dim])]
 
 
 def _slice(
     w: MarlinQTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> MarlinQTensor:
     index, size = slice(start, end, step), w.shape[dim]
-    return _view(w) if len(range(size)[index]) == size else _view(w, cut=_cut(w, dim, index))
+    if len(range(size)[index]) == size:
+        return _view(w)
+    return _view(w, packed=_cut(w, dim, index), is_copy=axis(w.ndim, dim) != EXPERTS or step != 1)
 
 
 def _split(w: MarlinQTensor, sizes: int | list[int], dim: int = 0) -> list[MarlinQTensor]:
@@ -86,16 +118,17 @@ def _index(w: MarlinQTensor, indices: list[Tensor | None]) -> MarlinQTensor:
 
 def _pad(w: MarlinQTensor, pad: list[int], value: float = 0) -> MarlinQTensor:
     left, right, top, bottom = (*pad, 0, 0, 0, 0)[:4]
-    if value or left or top or min(right, bottom) < 0:
-        raise unsupported("padding other than with zeros at the end")
+    if value or left or top or min(right, bottom) < 0 or any(pad[4:]):
+        raise unsupported("padding other than with zeros at the end of its rows and columns")
     channels, inputs = (right, bottom) if w.transposed else (bottom, right)
-    return MarlinQTensor(cuts.pad(w.packed, w.scheme, channels, inputs), w.scheme, w.transposed)
+    padded = _each_matrix(w, lambda matrix: cuts.pad(matrix, w.scheme, channels, inputs))
+    return MarlinQTensor(padded, w.scheme, w.transposed)
 
 
 def _embedding(w: MarlinQTensor, ids: Tensor, *_: Any) -> Tensor:
     """Decodes the rows that are looked up. The other arguments bear only on the weight's gradient."""
-    if w.transposed:
-        raise unsupported("an embedding lookup in its transpose")
+    if w.transposed or w.ndim != 2:
+        raise unsupported("an embedding lookup in its transpose, or in a stack")
     rows = ops.dequantize(select_channels(w.packed, ids.flatten()))
     return rows.narrow_copy(0, 0, ids.numel()).view(*ids.shape, w.shape[1])
 
@@ -185,10 +218,12 @@ HANDLERS |= {
     aten.add_.Tensor: _refuse_update,
     aten.alias.default: _view,
     aten.detach.default: _view,
-    aten.t.default: lambda w: _view(w, transpose=True),
-    aten.transpose.int: lambda w, a, b: _view(w, transpose=_axis(a) != _axis(b)),
+    aten.t.default: lambda w: _permute(w, [1, 0]),
+    aten.transpose.int: _transpose,
     aten.permute.default: _permute,
     aten.view.default: _reshape,
+    aten.select.int: _select,
+    aten.unbind.int: _unbind,
     aten.slice.Tensor: _slice,
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split,

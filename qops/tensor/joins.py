@@ -1,0 +1,198 @@
+"""`torch.stack` and `torch.cat` of quantized weights. Every result is exact.
+
+The weights need only share a weight type. Each takes on what the others have, with no change of value:
+zero points at the midpoint, offsets of 0, channel scales of 1, smaller groups, or an order of its columns.
+"""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from qops.layout import BLOCK_K, TILE_N, PackedWeight, pack, unpack
+from qops.limits import check_experts, check_features
+from qops.scheme import MIN_GROUP_SIZE, PER_CHANNEL, PlainWeight, Scheme
+from qops.tensor import cuts
+from qops.tensor.core import EXPERTS, HANDLERS, MarlinQTensor, axis, check_weight_only, unsupported
+
+_TABLES = ("scales", "zeros", "offsets", "channel_scales")
+
+
+def with_same_tables(weights: Sequence[PackedWeight], scheme: Scheme) -> list[PackedWeight]:
+    """Each weight with every table that any of them has, in a dtype that holds them all."""
+    dtypes = {}
+    for name in _TABLES:
+        if found := {t.dtype for w in weights if (t := getattr(w, name)) is not None}:
+            dtypes[name] = functools.reduce(torch.promote_types, found)
+    if "zeros" in dtypes and "offsets" in dtypes:
+        raise ValueError("weights with integer zero points cannot be joined with ones that have float ones")
+    neutral = {"zeros": scheme.type.midpoint, "offsets": 0, "channel_scales": 1}
+
+    def table(w: PackedWeight, name: str) -> Tensor:
+        if (t := getattr(w, name)) is not None:
+            return t.to(dtypes[name])
+        shape = w.scales.shape[1:] if name == "channel_scales" else w.scales.shape
+        return w.scales.new_full(shape, neutral[name], dtype=dtypes[name])
+
+    return [w._replace(**{name: table(w, name) for name in dtypes}) for w in weights]
+
+
+def with_order(w: PackedWeight, scheme: Scheme, groups: int) -> PackedWeight:
+    """The same weight with an `order` of that many groups. The added columns hold no input."""
+    order, columns = w.order, groups * scheme.group_size
+    if order is None:
+        order = torch.arange(w.columns, dtype=torch.int32, device=w.codes.device)
+    chunks = -(-columns // BLOCK_K) * scheme.type.bits // 4
+    tables = {name: t for name in _TABLES[:-1] if (t := getattr(w, name)) is not None}
+    return w._replace(
+        codes=F.pad(w.codes, (0, 0, 0, chunks - w.codes.shape[1])),
+        order=F.pad(order, (0, columns - w.columns), value=-1),
+        **{name: F.pad(t, (0, 0, 0, groups - len(t))) for name, t in tables.items()},
+    )
+
+
+def _each_part(weights: Sequence[PackedWeight], join: Callable[[str, list], Tensor]) -> PackedWeight:
+    columns = zip(PackedWeight._fields, zip(*weights, strict=True), strict=True)
+    return PackedWeight._make(
+        join(name, list(ts)) if isinstance(ts[0], Tensor) else ts[0] for name, ts in columns
+    )
+
+
+def stack(weights: Sequence[PackedWeight], scheme: Scheme) -> PackedWeight:
+    """Matrices of one shape and scheme as the experts of a stack."""
+    check_experts(len(weights))
+    weights = with_same_tables(weights, scheme)
+    if any(w.order is not None for w in weights):
+        groups = max(len(w.scales) for w in weights)
+        weights = [with_order(w, scheme, groups) for w in weights]
+    return _each_part(weights, lambda _, parts: torch.stack(parts))
+
+
+def _regrouped(plain: PlainWeight, scheme: Scheme) -> PlainWeight:
+    """The weight under a scheme with groups that are no larger, to which `pack` cuts its own."""
+    if plain.scheme == scheme:
+        return plain
+    return replace(plain, scheme=scheme, group_index=plain.input_groups())
+
+
+def _smallest_groups(schemes: Sequence[Scheme]) -> Scheme:
+    return min(schemes, key=lambda scheme: (scheme.group_size == PER_CHANNEL, scheme.group_size))
+
+
+def _stack_matrices(weights: Sequence[MarlinQTensor]) -> MarlinQTensor:
+    scheme = _smallest_groups([w.scheme for w in weights])
+    check_weight_only(scheme)
+    packed = [
+        w.packed if w.scheme == scheme else pack(_regrouped(unpack(w.packed, w.scheme), scheme), w.dtype)
+        for w in weights
+    ]
+    return MarlinQTensor(stack(packed, scheme), scheme, weights[0].transposed)
+
+
+def _have_same_columns(weights: Sequence[MarlinQTensor]) -> bool:
+    first = weights[0].packed.order
+    if any(w.scheme != weights[0].scheme or (w.packed.order is None) != (first is None) for w in weights):
+        return False
+    # Tensors without data get the shapes of the usual case.
+    return first is None or first.is_meta or is_fake(first) or all(first.equal(w.order) for w in weights)
+
+
+def _join_channels(weights: Sequence[MarlinQTensor]) -> tuple[PackedWeight, Scheme]:
+    scheme, dtype, (_, k, _) = weights[0].scheme, weights[0].dtype, weights[0].packed.extent.shape
+    packed = with_same_tables([w.packed for w in weights], scheme)
+    check_features("the weight", n := sum(len(w.extent) for w in packed), k)
+    if not _have_same_columns(weights):
+        plains = [unpack(each, w.scheme) for each, w in zip(packed, weights, strict=True)]
+        joined = _join_plain(_in_common_groups(plains))
+        return pack(joined, dtype), joined.scheme
+    order = None if packed[0].order is None else packed[0].order.clone()
+    if any(len(w.extent) % TILE_N for w in packed[:-1]):
+        whole = pack(_join_plain([cuts.unpack_columns(w, scheme) for w in packed]), dtype)
+    else:  # whole tiles move as they are
+        tiles = [w._replace(order=None) for w in packed]
+        whole = _each_part(tiles, lambda name, parts: torch.cat(parts, -1 if name in _TABLES else 0))
+    return whole._replace(extent=whole.extent.new_empty(n, k, 0), order=order), scheme
+
+
+def _join_plain(plains: Sequence[PlainWeight]) -> PlainWeight:
+    """The channels of weights that have the same groups and tables."""
+    names = [name for name in ("codes", *_TABLES) if getattr(plains[0], name) is not None]
+    joined: dict[str, Any] = {name: torch.cat([getattr(each, name) for each in plains]) for name in names}
+    return replace(plains[0], **joined)
+
+
+def _in_common_groups(plains: Sequence[PlainWeight]) -> list[PlainWeight]:
+    """The weights with groups in which two inputs meet only if they do in every weight."""
+    scheme = _smallest_groups([each.scheme for each in plains])
+    sources, groups = torch.stack([each.input_groups() for each in plains]).unique(dim=1, return_inverse=True)
+    if sources.shape[1] > max(each.scales.shape[1] for each in plains):
+        warnings.warn(
+            "joining quantized weights whose inputs are grouped differently: the result is exact, but its "
+            "many small groups take more memory and time",
+            stacklevel=1,
+        )
+        scheme = replace(scheme, group_size=min(scheme.group_size, MIN_GROUP_SIZE))
+    return [
+        replace(each, scheme=scheme, group_index=groups, **each.group_columns(source))
+        for each, source in zip(plains, sources, strict=True)
+    ]
+
+
+def _check_alike(weights: Sequence[Any], free_axis: int | None) -> None:
+    if not all(isinstance(w, MarlinQTensor) for w in weights):
+        raise unsupported("being joined with a dense tensor")
+
+    def traits(w: MarlinQTensor) -> dict[str, object]:
+        shape = ["any" if dim - w.ndim == free_axis else size for dim, size in enumerate(w.shape)]
+        kind = f"{'transposed ' * w.transposed}{w.scheme.weight_type}"
+        return {
+            "shape": shape,
+            "type": kind,
+            "activations": w.scheme.activations,
+            "dtype": w.dtype,
+            "device": w.device,
+        }
+
+    first = traits(weights[0])
+    for index, w in enumerate(weights):
+        for name, value in traits(w).items():
+            if value != first[name]:
+                raise ValueError(
+                    f"quantized weights cannot be joined: weight 0 has the {name} {first[name]}, "
+                    f"and weight {index} has {value}"
+                )
+
+
+def _stack(weights: Sequence[MarlinQTensor], dim: int = 0) -> MarlinQTensor:
+    _check_alike(weights, None)
+    if weights[0].ndim != 2 or axis(3, dim) != EXPERTS:
+        raise unsupported("stacking other than of matrices along a new first axis")
+    return _stack_matrices(weights)
+
+
+def _cat(weights: Sequence[MarlinQTensor], dim: int = 0) -> MarlinQTensor:
+    first, along = weights[0], axis(weights[0].ndim, dim)
+    _check_alike(weights, along)
+    if first.ndim == 2:
+        if (along == -1) != first.transposed:
+            raise unsupported("being joined along its inputs")
+        return MarlinQTensor(*_join_channels(weights), first.transposed)
+    experts = [
+        [MarlinQTensor(w.packed.expert(e), w.scheme, w.transposed) for e in range(len(w))] for w in weights
+    ]
+    if not any(experts):
+        raise unsupported("joining stacks of no experts")
+    if along == EXPERTS:
+        return _stack_matrices([matrix for matrices in experts for matrix in matrices])
+    return _stack_matrices([_cat(matrices, along) for matrices in zip(*experts, strict=True)])
+
+
+HANDLERS |= {torch.ops.aten.stack.default: _stack, torch.ops.aten.cat.default: _cat}
