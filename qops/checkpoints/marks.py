@@ -13,6 +13,7 @@ from torch import nn
 from qops.checkpoints.stand_in import StandIn
 from qops.integrations import allow_disk_offload
 from qops.integrations.ddp import exempt_quantized_weights
+from qops.quantize.experts import attach_experts
 from qops.quantize.model import dequantize_model
 from qops.quantize.roles import DIFFUSERS, TRANSFORMERS, is_instance
 from qops.tensor import MarlinQTensor
@@ -39,6 +40,7 @@ def register() -> str:
 
 def adopt(model: nn.Module) -> None:
     """Lets other libraries save, train and offload a model that has been quantized."""
+    attach_experts(model)
     exempt_quantized_weights(model)
     allow_disk_offload()
     for module, (base, quantizer) in itertools.product(model.modules(), _QUANTIZERS.items()):

@@ -11,8 +11,8 @@ from torch import nn
 TRANSFORMERS = "transformers.modeling_utils", "PreTrainedModel"
 DIFFUSERS = "diffusers.models.modeling_utils", "ModelMixin"
 HEAD = "the model's head"
+ROUTER = "a router of experts"
 _HEAD_NAMES = ("lm_head", "score", "classifier", "qa_outputs", "value_head")
-_ROUTER_NAMES = ("gate", "router", "shared_expert_gate")
 
 
 class Role(NamedTuple):
@@ -61,8 +61,7 @@ def _parts(module: Any) -> Iterator[tuple[Any, str]]:
         yield from ((head, HEAD) for head in _heads(module))
     if is_instance(module, *TRANSFORMERS):
         yield from ((tower, "outside the language model") for tower in _towers(module))
-    if "experts" in module._modules:
-        yield from ((module._modules.get(name), "a router of experts") for name in _ROUTER_NAMES)
+    yield from ((router, ROUTER) for router in _routers(module))
     # These two lists of children are transformers' and PEFT's own.
     fragile = set(getattr(module, "_keep_in_fp32_modules", None) or ())
     for path, child in module.named_modules() if fragile else ():
@@ -70,6 +69,47 @@ def _parts(module: Any) -> Iterator[tuple[Any, str]]:
             yield child, "marked by the model as needing float32"
     for path in getattr(module, "adapter_layer_names", ()):
         yield getattr(module, path, None), "part of an adapter"
+
+
+def _routers(block: nn.Module) -> list[nn.Module]:
+    """Those beside a block's experts that give scores: for each expert, or a few that no matrix takes.
+
+    A shared expert may be as wide as the experts are many, but it comes back to the width of its input.
+    """
+    children = dict(block.named_children())
+    counts = {child: n for name, child in children.items() if (n := _count_experts(name, child)) is not None}
+    if not counts:
+        return []
+    shapes = {child: _matrices(child) for child in children.values()}
+    taken = {k for each in shapes.values() for _, k in each}
+
+    def gives_scores(own: list[tuple[int, int]]) -> bool:
+        if len(own) > 1 and any(n == own[0][1] for n, _ in own):
+            return False
+        return any(n in counts.values() or (n < k and n not in taken) for n, k in own)
+
+    return [child for child, own in shapes.items() if child not in counts and gives_scores(own)]
+
+
+def _count_experts(name: str, module: nn.Module) -> int | None:
+    """How many experts this module is, stacked or in a list. None if it is something else."""
+    stacks = [w for w in module.parameters(recurse=False) if not nn.parameter.is_lazy(w) and w.ndim == 3]
+    if stacks and "expert" in f"{name} {type(module).__name__}".lower():
+        return len(stacks[0])
+    if isinstance(module, nn.ModuleList | nn.ModuleDict) and "expert" in name:
+        return len(module)
+    return getattr(module, "num_experts", 0) if name == "experts" else None
+
+
+def _matrices(module: nn.Module) -> list[tuple[int, int]]:
+    """The outputs and inputs of each, in the order of their definition."""
+    found = []
+    for each in module.modules():
+        for w in each.parameters(recurse=False):
+            if not nn.parameter.is_lazy(w) and w.ndim >= 2:
+                n, k = w.shape[-2:]
+                found.append((k, n) if is_conv1d(each) else (n, k))
+    return found
 
 
 def _has_blocks(module: nn.Module) -> bool:

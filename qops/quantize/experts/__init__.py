@@ -62,6 +62,14 @@ def find_experts(model: nn.Module) -> dict[str, Experts | str]:
     return found
 
 
+def attach_experts(model: nn.Module) -> None:
+    """For each module whose two weights have become quantized."""
+    if any(isinstance(w, MarlinQTensor) and w.ndim == 3 for w in model.parameters()):
+        for experts in find_experts(model).values():
+            if isinstance(experts, Experts) and all(isinstance(w, MarlinQTensor) for w in experts.weights):
+                experts.attach()
+
+
 def detach_experts(model: nn.Module) -> None:
     """Gives modules their own forward and layout back, once their weights are dense."""
     for module in model.modules():
@@ -69,6 +77,8 @@ def detach_experts(model: nn.Module) -> None:
             from qops.quantize.experts import routed
 
             routed.detach(module)
+    if llama4 := sys.modules.get(f"{__name__}.llama4"):
+        llama4.unroute(model)
 
 
 def _form_of(module: Any, parent: Any) -> Form | str:

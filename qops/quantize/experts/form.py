@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from qops.backends.experts_block import ACTIVATIONS
+
 DOWN = "down_proj"
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "relu2": lambda v: F.relu(v).square(),
-}
 _PROBES = 4096  # values on which a module's gate must agree with ours
 
 
@@ -34,8 +28,7 @@ class Gate(NamedTuple):
         """`h` is the first product, with the gate first."""
         limit = math.inf if self.limit is None else self.limit
         gate, up = h.chunk(2, dim=-1) if gated else (h, None)
-        v = gate.clamp(max=limit)
-        v = v * (self.alpha * v).sigmoid() if self.activation == "silu" else _ACTIVATIONS[self.activation](v)
+        v = ACTIVATIONS[self.activation][0](gate.clamp(max=limit), self.alpha)
         return v if up is None else v * (up.clamp(-limit, limit) + self.up_offset)
 
 
@@ -94,7 +87,7 @@ def fit_gate(form: Form, own: Callable[[Tensor], Tensor], numbers: Collection[fl
     except Exception:  # it needs more than its input, so it is not a function that qops has
         return None
 
-    kinds = [("silu", 1.0), *((name, 1.0) for name in _ACTIVATIONS), *(("silu", n) for n in numbers)]
+    kinds = [*((name, 1.0) for name in ACTIVATIONS), *(("silu", n) for n in numbers)]
     for (activation, alpha), limit, offset, interleaved in itertools.product(
         kinds, (None, *numbers), (0.0, 1.0), (False, True)[: 1 + form.gated]
     ):

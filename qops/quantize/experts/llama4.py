@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.llama4 import modeling_llama4 as modeling
 
 from qops.quantize.experts import routed
@@ -37,3 +37,9 @@ class Llama4TextMoe(modeling.Llama4TextMoe):
 def route(moe: Any) -> None:
     routed.become(moe, Llama4TextMoe)
     routed.become(moe.experts, Llama4TextExperts)
+
+
+def unroute(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is Llama4TextMoe:
+            routed.become(module, module.stock)
