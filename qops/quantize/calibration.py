@@ -16,9 +16,10 @@ from qops.backends.switch import Switch
 from qops.quantize import gptq
 from qops.quantize.batches import read_batches
 from qops.quantize.edits import Edits, commit, trying
+from qops.quantize.experts.calibration import Routed, Starved
 from qops.quantize.ferry import Ferry
 from qops.quantize.hessian import MIN_TOKENS
-from qops.quantize.layers import Layer, is_linear
+from qops.quantize.layers import Layer, Stack
 from qops.quantize.offload import slots
 from qops.quantize.replay import Replay, find_blocks
 from qops.quantize.smoothing import find_tied, smooth
@@ -42,7 +43,7 @@ def calibrate(
     """Quantizes `layers`. Gives, by name, whether a layer was smoothed too, and where data fell short."""
     model, batches = ferry.model, read_batches(data, ferry.device)
     for layer in layers:
-        if layer.weight.is_meta and not ferry.homes.is_offloaded((layer.module, "weight")):
+        if layer.weight.is_meta and not ferry.homes.is_offloaded(layer.slots[0]):
             raise ValueError(f"layer {layer.name!r} is on the meta device, and calibration has to run it")
     job = _Job(Replay(model, batches, find_blocks(model, layers)), ferry, layers, advance)
     try:
@@ -54,7 +55,8 @@ def calibrate(
                 f"Calibration stopped with {len(job.pending)} layers to go. The model is unchanged."
             )
         raise
-    if starved := [name for name, note in job.notes.items() if note in (_UNREACHED, _TOO_FEW, _FAINT)]:
+    short = _UNREACHED, _TOO_FEW, _FAINT
+    if starved := [name for name, note in job.notes.items() if note in short or isinstance(note, Starved)]:
         warnings.warn(
             f"{len(starved)} of {len(layers)} layers could not be calibrated, "
             f"such as {starved[0]!r}: {job.notes[starved[0]]}",
@@ -62,7 +64,7 @@ def calibrate(
         )
     del job.replay
     commit(job.results, ferry.homes)
-    return job.smoothed, {layer.name: job.notes[layer.name] for layer in layers if layer.name in job.notes}
+    return job.smoothed, {layer.name: str(job.notes[layer.name]) for layer in layers if layer.name in job.notes}
 
 
 def _force_eager(forced: bool) -> None:
@@ -103,7 +105,7 @@ class _Job:
 
     def run(self) -> None:
         # The head's inputs say nothing of which errors its embedding can bear.
-        self._round(_EMBEDDING, lambda layer: not all(map(is_linear, layer.modules.values())))
+        self._round(_EMBEDDING, lambda layer: any(isinstance(m, nn.Embedding) for m in layer.modules.values()))
         while self.pending:
             self._finish(self._gather())
 
@@ -122,7 +124,7 @@ class _Job:
             return Stage(self.replay, self.pending.values(), lambda: self.advance(0))
 
     def _finish(self, stage: Stage) -> None:
-        is_last = stage.block is None and not stage.inputs
+        is_last = stage.block is None and not stage.inputs and not stage.routed
         with self.ferry.holding(slot for module in stage.modules() for _, slot in slots(module)):
             self.latest = smooth(stage, self.tied)
         self.ferry.unload()
@@ -130,6 +132,8 @@ class _Job:
         self.results |= {key: value.cpu() for key, value in self.latest.items() if value.ndim == 1}
         while stage.inputs:
             self._solve(stage.inputs.pop(0))
+        while stage.routed:
+            self._solve_experts(stage.routed.popitem()[1])
         if is_last or (stage.block is not None and not stage.is_full):
             self._round(_UNREACHED, lambda layer: stage.contains(layer.module))
 
@@ -153,10 +157,22 @@ class _Job:
             for layer, plain in zip(layers, refined, strict=True):
                 self._keep(layer, plain)
 
+    def _solve_experts(self, routed: Routed) -> None:
+        for stack, w, note in routed.solve(self._read, lambda: self.advance(0)):
+            self.smoothed[stack.name] = False
+            self.notes |= {stack.name: note} if note else {}
+            self._store(stack, w)
+
     def _round(self, why: str, applies: Callable[[Layer], bool]) -> None:
         for layer in list(filter(applies, self.pending.values())):
             self.notes[layer.name] = why
-            self._keep(layer, layer.config.quantize(self._weight(layer)), runs=why in (_TOO_FEW, _FAINT))
+            if isinstance(layer, Stack):
+                self._store(layer, layer.quantize_whole(self._read(layer, layer.attribute)), runs=False)
+            else:
+                self._keep(layer, layer.config.quantize(self._weight(layer)), runs=why in (_TOO_FEW, _FAINT))
+
+    def _read(self, layer: Layer, attribute: str) -> Tensor:
+        return self.ferry.homes.read((layer.module, attribute), self.ferry.device)
 
     def _weight(self, layer: Layer) -> Tensor:
         slot = layer.module, "weight"
@@ -165,10 +181,11 @@ class _Job:
 
     def _keep(self, layer: Layer, plain: PlainWeight, runs: bool = True) -> None:
         w: Tensor = from_plain(plain, layer.weight.dtype)
-        w = w.t() if layer.transposed else w
-        keys = [(module, "weight") for module in layer.modules.values()]
+        self._store(layer, w.t() if layer.transposed else w, runs)
+
+    def _store(self, layer: Layer, w: Tensor, runs: bool = True) -> None:
         del self.pending[layer.name]
-        self.results |= dict.fromkeys(keys, w.cpu())
+        self.results |= dict.fromkeys(layer.slots, w.cpu())
         if runs and self.pending:
-            self.latest |= dict.fromkeys(keys, w.dequantize())
+            self.latest |= dict.fromkeys(layer.slots, layer.dense(w))
         self.advance(1)

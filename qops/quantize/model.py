@@ -12,11 +12,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from qops.quantize.calibration import calibrate
+from qops.quantize.edits import Edits, commit
+from qops.quantize.experts import attach_experts, detach_experts
 from qops.quantize.ferry import Ferry
-from qops.quantize.layers import Configs, Filter, Layer, choose_layers
+from qops.quantize.layers import Configs, Filter, Layer, Stack, choose
 from qops.quantize.offload import Homes, slots
 from qops.quantize.report import Report
 from qops.quantize.siblings import share_global_scales
+from qops.quantize.targets import WeightOnly
 from qops.scheme import PER_CHANNEL
 from qops.tensor import MarlinQTensor
 
@@ -34,17 +37,17 @@ def quantize_model(
     """`qops.quantize_`, without what it adds for transformers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
-    layers, reasons = choose_layers(model, config, filter_fn)
+    layers, stacks, reasons = choose(model, config, filter_fn)
     skipped = {name: str(why) for name, why in reasons.items()}
     homes = Homes(model)
     # A tensor's device has the index that "cuda" leaves out, and making one shows at once that it exists.
     device = homes.device if device is None else device
     device = None if device is None else torch.empty(0, device=device).device
     # Each float weight is freed as it is replaced, so nothing can be undone: refuse first.
-    for layer in layers:
+    for layer in *layers, *stacks:
         name = f"the weight of layer {layer.name!r}" if layer.name else "the model's weight"
-        layer.check(homes.read((layer.module, "weight")), name)
-    layers = share_global_scales(layers, lambda layer: homes.read((layer.module, "weight")))
+        layer.check(homes.read(layer.slots[0]), name)
+    layers = [*share_global_scales(layers, lambda layer: homes.read(layer.slots[0])), *stacks]
 
     skipped |= {n: "already quantized" for n, w in _weights(model).items() if isinstance(w, MarlinQTensor)}
     bytes_before = model_bytes(model)
@@ -58,23 +61,39 @@ def quantize_model(
         delay=_SECONDS_BEFORE_PROGRESS,
         leave=False,
     ) as progress:
-        if calibration is not None:
-            smoothed, notes = calibrate(Ferry(model, homes, device), layers, calibration, progress.update)
-        else:
-            for layer in layers:
-                tied = [(module, "weight") for module in layer.modules.values()]
-                homes.write(tied, quantize_weight(homes.read(tied[0], device), layer))
-                progress.update()
+        try:
+            if calibration is not None:
+                smoothed, notes = calibrate(Ferry(model, homes, device), layers, calibration, progress.update)
+            else:
+                _round(layers, homes, device, progress.update)
+        finally:  # what an interrupt leaves must run
+            attach_experts(model)
     if when_smoothed and any(smoothed.values()):
         when_smoothed(model)
     methods = {name: "smoothed, calibrated" if was else "calibrated" for name, was in smoothed.items()}
     quantized = {
-        name: ", ".join(filter(None, (_describe(layer.weight), methods.get(layer.name))))
+        name: ", ".join(filter(None, (_describe(layer), methods.get(layer.name))))
         for layer in layers
         for name in layer.modules
     }
     sizes = {name: _bytes(w) for name, w in _weights(model).items() if name in quantized or name in skipped}
     return Report(quantized, skipped, sizes, bytes_before, model_bytes(model), notes)
+
+
+def _round(
+    layers: list[Layer], homes: Homes, device: torch.device | None, advance: Callable[[], object]
+) -> None:
+    edits: Edits = {}
+    for layer in layers:
+        slot = layer.slots[0]
+        if isinstance(layer, Stack):
+            edits[slot] = layer.quantize_whole(homes.read(slot), device)
+            if len(edits) == len(layer.experts.form.names):  # a module's two change as one
+                commit(edits, homes)
+                edits = {}
+        else:
+            homes.write(layer.slots, quantize_weight(homes.read(slot, device), layer))
+        advance()
 
 
 # A model that was quantized under inference mode must still be able to load weights and to train adapters.
@@ -96,6 +115,7 @@ def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None
     trains = next((w.requires_grad for w in model.parameters() if not isinstance(w, MarlinQTensor)), True)
     for targets in tied.values():
         homes.write(targets, homes.read(targets[0]).to(dtype).dequantize().contiguous(), trains)
+    detach_experts(model)
     if dtype is not None:
         nn.Module.to(model, dtype)
 
@@ -115,9 +135,12 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     return {f".{name}".removesuffix(".weight")[1:]: w for name, w in parameters}
 
 
-def _describe(w: Tensor) -> str:
+def _describe(layer: Layer) -> str:
+    w = layer.weight
     assert isinstance(w, MarlinQTensor)
     size = w.scheme.group_size
     groups = "per channel" if size == PER_CHANNEL else f"groups of {size}"
     activations = f", {w.scheme.activations} activations" if w.scheme.activations else ""
+    if isinstance(layer.config, WeightOnly):
+        activations = ", float activations (experts take no 8-bit ones)"
     return f"{w.scheme.weight_type}, {groups}{', zero points' * (w.packed.zeros is not None)}{activations}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qops.quantize.experts.calibration import Routed
 from qops.quantize.hessian import Hessian
-from qops.quantize.layers import Layer, is_linear
+from qops.quantize.layers import Layer, Stack, is_linear
 from qops.quantize.replay import Replay, Stop
 
 _BUDGET = 1 << 30  # once a stage's Hessians take this many bytes, further layers wait for the next
@@ -44,6 +46,7 @@ class Stage:
     def __init__(self, replay: Replay, pending: Iterable[Layer], tick: Callable[[], object]) -> None:
         self.block: nn.Module | None = None
         self.inputs: list[Input] = []
+        self.routed: dict[nn.Module, Routed] = defaultdict(Routed)  # by the module of stacked experts
         self.is_full = False
         self._replay = replay
         self._members: set[nn.Module] = set()  # of the block
@@ -85,7 +88,7 @@ class Stage:
 
     def _visit(self, block: nn.Module, call: functools.partial) -> Any:
         if self.block is None:
-            if self.inputs:
+            if self.inputs or self.routed:
                 raise Stop
             self.block, self._members = block, set(block.modules())
         output = call()
@@ -100,6 +103,10 @@ class Stage:
     @torch.inference_mode(False)  # a model may turn it on, and the Hessians are written to later
     @torch.no_grad()
     def _record(self, layer: Layer, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if isinstance(layer, Stack):
+            if self.contains(module):
+                self.routed[module].record(layer, self._replay.batches[self._batch], (*args, *kwargs.values()))
+            return
         x = next(iter((*args, *kwargs.values())), None)
         if isinstance(x, Tensor) and x.is_nested:  # how nn.TransformerEncoder leaves out padding
             x = torch.cat(x.unbind())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor, nn
 
 from qops.limits import check_experts
@@ -43,6 +44,10 @@ class Layer:
         """Refuses a weight, as the modules would hold it, that the config cannot quantize."""
         self.config.check(w.t() if self.transposed else w, name)
 
+    def dense(self, quantized: Tensor) -> Tensor:
+        """The float parameter that would compute the same."""
+        return quantized.dequantize()
+
 
 @dataclass(frozen=True)
 class Stack(Layer):
@@ -58,6 +63,17 @@ class Stack(Layer):
     def quantize(self, w: Tensor) -> MarlinQTensor:
         """One expert's [N, K] weight, or the stack, in qops's form."""
         return MarlinQTensor.from_float(w, self.config)
+
+    @torch.inference_mode(False)
+    def quantize_whole(self, w: Tensor, device: torch.device | None = None) -> Tensor:
+        """The module's own float parameter, of which one expert at a time goes to `device`."""
+        matrices = (self.experts.form.to_qops(self.attribute, each) for each in w.detach())
+        if w.is_meta:
+            return torch.stack([self.quantize(next(matrices))] * len(w))
+        return torch.stack([self.quantize(each.to(device)).to(w.device) for each in matrices])
+
+    def dense(self, quantized: Tensor) -> Tensor:
+        return self.experts.form.from_qops(self.attribute, quantized.dequantize()).contiguous()
 
 
 @dataclass(frozen=True)
