@@ -64,7 +64,9 @@ def calibrate(
         )
     del job.replay
     commit(job.results, ferry.homes)
-    return job.smoothed, {layer.name: str(job.notes[layer.name]) for layer in layers if layer.name in job.notes}
+    return job.smoothed, {
+        layer.name: str(job.notes[layer.name]) for layer in layers if layer.name in job.notes
+    }
 
 
 def _force_eager(forced: bool) -> None:
@@ -105,7 +107,9 @@ class _Job:
 
     def run(self) -> None:
         # The head's inputs say nothing of which errors its embedding can bear.
-        self._round(_EMBEDDING, lambda layer: any(isinstance(m, nn.Embedding) for m in layer.modules.values()))
+        self._round(
+            _EMBEDDING, lambda layer: any(isinstance(m, nn.Embedding) for m in layer.modules.values())
+        )
         while self.pending:
             self._finish(self._gather())
 

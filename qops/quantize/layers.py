@@ -71,7 +71,9 @@ def choose(
     reasons: dict[str, str] = {}
     for tied in holders.values():
         # An embedding follows its head, if a pattern names that. A filter's yes may be a blanket one.
-        if named := [use for name, (_, use) in tied.items() if isinstance(use, Config) and is_named(config, name)]:
+        if named := [
+            use for name, (_, use) in tied.items() if isinstance(use, Config) and is_named(config, name)
+        ]:
             tied |= {name: (module, named[0]) for name, (module, _) in tied.items() if _is_lookup(module)}
         uses = {name: (outcome, is_conv1d(module)) for name, (module, outcome) in tied.items()}
         outcome, transposed = next(iter(uses.values()))

@@ -105,7 +105,9 @@ class Stage:
     def _record(self, layer: Layer, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if isinstance(layer, Stack):
             if self.contains(module):
-                self.routed[module].record(layer, self._replay.batches[self._batch], (*args, *kwargs.values()))
+                self.routed[module].record(
+                    layer, self._replay.batches[self._batch], (*args, *kwargs.values())
+                )
             return
         x = next(iter((*args, *kwargs.values())), None)
         if isinstance(x, Tensor) and x.is_nested:  # how nn.TransformerEncoder leaves out padding

@@ -107,7 +107,7 @@ def _form_of(module: Any, parent: Any) -> Form | str:
             return module.act_fn(h[:, :width]) * h[:, width:]
         return module._apply_gate(h) if gated else module.act_fn(h)
 
-    values = (value for each in module.modules() for value in vars(each).values())
+    values = (value for each in module.modules() for value in (vars(type(each)) | vars(each)).values())
     numbers = sorted({float(value) for value in values if type(value) in (int, float) and value > 0})
     return fit_gate(form, own, numbers) or f"{kind} has an activation that qops.experts lacks"
 
@@ -117,7 +117,9 @@ def _has_interface(module: nn.Module) -> bool:
     moe, forward = sys.modules.get("transformers.integrations.moe"), type(module).forward
     if moe is None or not inspect.isfunction(forward):
         return False
-    return any(each is moe.ALL_EXPERTS_FUNCTIONS for each in inspect.getclosurevars(forward).nonlocals.values())
+    return any(
+        each is moe.ALL_EXPERTS_FUNCTIONS for each in inspect.getclosurevars(forward).nonlocals.values()
+    )
 
 
 def _is_llama4(module: nn.Module, parent: Any) -> bool:

@@ -48,7 +48,9 @@ class Routed:
             # Tensors may come by keyword, in any order.
             ids, weights = sorted(arguments[1:3], key=Tensor.is_floating_point)
             ids = ids.reshape(len(x), -1).masked_fill(~x.any(1, keepdim=True), -1)  # padding goes nowhere
-        self._calls.append((x.to("cpu", copy=True), ids.cpu(), weights.reshape(ids.shape).to("cpu", copy=True)))
+        self._calls.append(
+            (x.to("cpu", copy=True), ids.cpu(), weights.reshape(ids.shape).to("cpu", copy=True))
+        )
 
     def solve(
         self, read: Callable[[Stack, str], Tensor], tick: Callable[[], object]
@@ -88,7 +90,8 @@ def _calibrated(stack: Stack, w: Tensor, x: Tensor) -> PlainWeight | None:
     hessian.add(x)
     if not hessian.is_finite():
         raise ValueError(
-            f"on the calibration data, the input of {stack.name!r} is not finite, or too large to square in float32"
+            f"on the calibration data, the input of {stack.name!r} is not finite, "
+            "or too large to square in float32"
         )
     if hessian.tokens < MIN_TOKENS or hessian.is_faint():
         return None

@@ -44,8 +44,8 @@ def choose_experts(
             return Unforeseen("another module shares it")
         if isinstance(chosen, QqqConfig):
             return Unforeseen(
-                'experts take no 8-bit activations, and QQQ has no other form; the pattern "experts" can give '
-                "them a weight-only config"
+                'experts take no 8-bit activations, and QQQ has no other form; the pattern "experts" can '
+                "give them a weight-only config"
             )
         return WeightOnly(chosen) if _takes_activations(chosen) else chosen
 
@@ -73,7 +73,9 @@ def choose_experts(
 
 def _takes_activations(config: Config) -> bool:
     """Whether it rounds them. Only a weight that it has made says so."""
-    return config.quantize(torch.zeros(1, 1, dtype=torch.float32, device="cpu")).scheme.activations is not None
+    return (
+        config.quantize(torch.zeros(1, 1, dtype=torch.float32, device="cpu")).scheme.activations is not None
+    )
 
 
 def _filtered(filter_fn: Filter, experts: Experts) -> str | None:

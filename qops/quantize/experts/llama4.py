@@ -16,7 +16,9 @@ from qops.quantize.experts import routed
 class Llama4TextExperts(modeling.Llama4TextExperts):
     stock = modeling.Llama4TextExperts
 
-    def forward(self, hidden_states: Tensor, ids: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+    def forward(
+        self, hidden_states: Tensor, ids: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
         if ids is None or weights is None:
             return self.stock.forward(routed.as_float(self), hidden_states)
         return routed.run(self, hidden_states, ids, weights)

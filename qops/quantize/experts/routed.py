@@ -119,18 +119,23 @@ def as_float(module: Any) -> Any:
     """The module made float, if it is to be trained. Else a float twin, around a dense weight put into it."""
     form = module._qops_form
     weights = {name: getattr(module, name) for name in form.names}
-    if torch.is_grad_enabled() and any(isinstance(w, MarlinQTensor) and w.requires_grad for w in weights.values()):
+    if torch.is_grad_enabled() and any(
+        isinstance(w, MarlinQTensor) and w.requires_grad for w in weights.values()
+    ):
         give_up(module, "they require a gradient")
         return module
     twin = copy.copy(module)
-    twin._parameters = module._parameters | {name: _stock_weight(form, name, w) for name, w in weights.items()}
+    twin._parameters = module._parameters | {
+        name: _stock_weight(form, name, w) for name, w in weights.items()
+    }
     _unpin(twin)
     return twin
 
 
 def give_up(module: Any, why: str) -> None:
     warnings.warn(
-        f"quantized experts become float again, and take that memory, because {why}. {KEEP_FLOAT}", stacklevel=2
+        f"quantized experts become float again, and take that memory, because {why}. {KEEP_FLOAT}",
+        stacklevel=2,
     )
     detach(module)
 
