@@ -278,12 +278,11 @@ def test_a_config_is_a_quantization_config_in_a_fresh_process(tmp_path):
         ("qwen3_moe", {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     ],
 )
-def test_float_experts_are_reported_and_kept(model_type, options, tmp_path):
+def test_float_experts_are_kept(model_type, options, tmp_path):
     reference = tiny(model_type, torch.float32, **options)
     reference.save_pretrained(tmp_path)
-    qops.quantize_(reference, qops.marlin_int4())
-    with pytest.warns(UserWarning, match=r"2 weights stay in float, such as .*experts"):
-        model = qops.from_pretrained(tmp_path, qops.marlin_int4())
+    qops.quantize_(reference, configs := {"experts": None, "*": qops.marlin_int4()})
+    model = qops.from_pretrained(tmp_path, configs)
     assert_identical(logits(assert_round_trip(model, tmp_path)), logits(reference))
 
 

@@ -86,7 +86,9 @@ def test_gptq_lists_its_layers_for_transformers(tmp_path):
 @pytest.mark.parametrize("format", ["compressed-tensors", "gptq"])
 def test_float_experts_and_routers_are_left_out(format, tmp_path):
     sizes = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
-    model = quantized(SYMMETRIC, "qwen2_moe", shared_expert_intermediate_size=128, **sizes)
+    model = quantized(
+        {"experts": None, "*": SYMMETRIC}, "qwen2_moe", shared_expert_intermediate_size=128, **sizes
+    )
     objections(model, tmp_path, format=format)
     settings = settings_of(tmp_path)
 

@@ -168,7 +168,9 @@ def test_transformers_opens_it_without_qops(tmp_path):
         "float16, tied": quantized(qops.marlin_int4(), tie_word_embeddings=True),
         "groups of 8": quantized(qops.marlin_int4(), inner=200),
         "float32": quantized(qops.marlin_int4(), dtype=torch.float32),
-        "float experts": quantized(qops.marlin_int4(), "mixtral", bf16, num_local_experts=2),
+        "float experts": quantized(
+            {"experts": None, "*": qops.marlin_int4()}, "mixtral", bf16, num_local_experts=2
+        ),
     }
     beyond = {"conv1d": quantized(qops.marlin_int4(), "gpt2"), "offsets": with_weight("int4_offsets")}
     models["a global scale in float64"] = qops.from_pretrained(PUBLISHED / "modelopt_nvfp4")

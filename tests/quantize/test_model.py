@@ -56,7 +56,10 @@ def test_the_report_names_all_that_stays_in_float():
     report = quantize_(model, marlin_int4())
     matrices = {n.removesuffix(".weight") for n, p in model.named_parameters() if p.ndim > 1}
     assert set(report.quantized) | set(report.skipped) == set(report.sizes) == matrices
-    assert report.sizes["model.layers.0.mlp.experts.down_proj"] == 4 * 64 * 32 * 4
+    assert (
+        report.sizes["model.layers.0.mlp.experts.down_proj"]
+        == model.model.layers[0].mlp.experts.down_proj.nbytes
+    )
     assert_expected_inline(
         str(report),
         """\

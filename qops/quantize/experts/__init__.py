@@ -104,7 +104,8 @@ def _form_of(module: Any, parent: Any) -> Form | str:
 
     def own(h: Tensor) -> Tensor:
         if is_llama4:
-            return module.act_fn(h[:, :width]) * h[:, width:]
+            gate, up = h.chunk(2, dim=-1)
+            return module.act_fn(gate) * up
         return module._apply_gate(h) if gated else module.act_fn(h)
 
     values = (value for each in module.modules() for value in (vars(type(each)) | vars(each)).values())

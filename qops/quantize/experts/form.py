@@ -14,6 +14,7 @@ from qops.backends.experts_block import ACTIVATIONS
 
 DOWN = "down_proj"
 _PROBES = 4096  # values on which a module's gate must agree with ours
+_MAX_WIDTH = 1 << 15  # of the probe, since a config that no file has confirmed yet may claim any
 
 
 class Gate(NamedTuple):
@@ -79,8 +80,10 @@ def fit_gate(form: Form, own: Callable[[Tensor], Tensor], numbers: Collection[fl
 
     Names would not do: models clamp before the activation or after it, and call both a limit.
     """
-    channels, draw = form.width * (1 + form.gated), torch.Generator().manual_seed(0)
-    h = torch.rand(-(-_PROBES // form.width), channels, generator=draw, dtype=torch.float64, device="cpu")
+    width, draw = min(form.width, _MAX_WIDTH), torch.Generator().manual_seed(0)
+    h = torch.rand(
+        -(-_PROBES // width), width * (1 + form.gated), generator=draw, dtype=torch.float64, device="cpu"
+    )
     h = h.mul_(2).sub_(1).pow_(3).mul_(12).sinh_()  # most where activations bend, and some past any limit
     try:
         expected = own(h.clone())
@@ -95,7 +98,7 @@ def fit_gate(form: Form, own: Callable[[Tensor], Tensor], numbers: Collection[fl
         sorted_h = trial.gate_first(h)
         got = trial.gate.apply(sorted_h, form.gated)
         # Some models gate in float32, and `up` magnifies the activation's error.
-        slack = 1e-5 * got.abs() + 1e-6 * (1 + sorted_h[:, -form.width :].abs() * form.gated)
+        slack = 1e-5 * got.abs() + 1e-6 * (1 + sorted_h[:, -width:].abs() * form.gated)
         if got.shape == expected.shape and ((got - expected).abs() <= slack).all():
             return trial
     return None
