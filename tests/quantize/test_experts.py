@@ -12,8 +12,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 import qops
 from qops.quantize import targets
 from qops.quantize.experts.form import Gate
-from tests.support.moe import MIXTURES, experts_of, mixture
 from tests.support.models import IDS
+from tests.support.moe import MIXTURES, experts_of, mixture
 
 INT4 = qops.marlin_int4(32, search=False)
 LAYOUTS = ["qwen3_moe", "gpt_oss", "llama4_text"]

@@ -63,17 +63,17 @@ def test_the_report_names_all_that_stays_in_float():
     assert_expected_inline(
         str(report),
         """\
-Quantized 12 layers: 548kB -> 379kB
-  model.layers.{0-2}.self_attn.q_proj   6.72kB  int4, groups of 64, zero points
-  model.layers.{0-2}.self_attn.k_proj   6.72kB  int4, groups of 64, zero points
-  model.layers.{0-2}.self_attn.v_proj   6.72kB  int4, groups of 64, zero points
-  model.layers.{0-2}.self_attn.o_proj   6.72kB  int4, groups of 64, zero points
+Quantized 18 layers: 548kB -> 138kB
+  model.layers.{0-2}.self_attn.q_proj           6.72kB  int4, groups of 64, zero points
+  model.layers.{0-2}.self_attn.k_proj           6.72kB  int4, groups of 64, zero points
+  model.layers.{0-2}.self_attn.v_proj           6.72kB  int4, groups of 64, zero points
+  model.layers.{0-2}.self_attn.o_proj           6.72kB  int4, groups of 64, zero points
+  model.layers.{0-2}.mlp.experts.gate_up_proj   26.9kB  int4, groups of 64, zero points
+  model.layers.{0-2}.mlp.experts.down_proj      26.9kB  int4, groups of 32, zero points
 Left alone:
-  model.embed_tokens                            25.6kB  an embedding
-  model.layers.{0-2}.mlp.experts.gate_up_proj    197kB  a 3-D weight of Qwen3MoeExperts, such as stacked experts
-  model.layers.{0-2}.mlp.experts.down_proj      98.3kB  a 3-D weight of Qwen3MoeExperts, such as stacked experts
-  model.layers.{0-2}.mlp.gate                   3.07kB  Qwen3MoeTopKRouter is not a linear layer
-  lm_head                                       25.6kB  the model's head; a pattern or filter_fn can ask for it""",
+  model.embed_tokens            25.6kB  an embedding
+  model.layers.{0-2}.mlp.gate   3.07kB  a router of experts
+  lm_head                       25.6kB  the model's head; a pattern or filter_fn can ask for it""",
     )
 
 
