@@ -43,6 +43,8 @@ add_kernels(lora_kernels SOURCES lora/fused.cu OPTIONS ${gencodes})
 target_sources(qops_cuda PRIVATE lora/binding.cpp lora/plan.cpp)
 add_kernels(attention_kernels SOURCES attention/decode.cu OPTIONS ${gencodes})
 target_sources(qops_cuda PRIVATE attention/binding.cpp attention/plan.cpp)
+add_kernels(experts_kernels SOURCES experts/activate.cu experts/combine.cu experts/sort.cu OPTIONS ${gencodes})
+target_sources(qops_cuda PRIVATE experts/binding.cpp experts/experts.cpp)
 # A translation unit for each format. Marlin's have so few kernels that the headers would take a third of their
 # time, so those go in threes.
 set(waiting ${formats})

@@ -29,13 +29,10 @@ std::vector<Tensor> run(std::span<Operands> weights, Gate gate = {}) {
   }
 
   const Gather source = first.packed_tokens ? Gather{} : first.describe_source(all.parts[0]);
-  std::vector<Tensor> results, scratch;
+  std::vector<Tensor> results;
   for (int part = 0; part < (gate.is_on() ? 1 : all.count); ++part)
     results.push_back(weights[part].allocate_y(all.parts[part]));
-  auto allocate = [&](int64_t bytes) {
-    return scratch.emplace_back(empty(std::array{bytes}, aoti_torch_dtype_uint8(), device)).data_ptr();
-  };
-  if (run_linear(*loop, all, first.packed_tokens ? nullptr : &source, current_queue(device), allocate))
+  if (run_linear(*loop, all, first.packed_tokens ? nullptr : &source, current_queue(device), Scratch{device}))
     return results;
   require(all.count > 1, "no tile", "fits this call, or not the forced one");
   return {};
@@ -72,8 +69,8 @@ void linear_a8(StableIValue* stack, uint64_t, uint64_t) {
 }
 
 Gate gate_named(std::string_view name) {
-  if (name == "silu") return {1, 0};
-  if (name == "gelu_tanh") return {1.5957691f, 1.5957691f * 0.044715f};  // tanh(z) is 2 sigmoid(2 z) - 1
+  if (name == "silu") return kSilu;
+  if (name == "gelu_tanh") return kGeluTanh;
   require(name.empty(), "gate", "is unknown");
   return {};
 }

@@ -32,9 +32,11 @@ struct Operands {
   std::string weight_type;
   Optional bias, token_scales;
   bool packed_tokens = false;  // x has 8 bits, as quantize_tokens returns it
+  int experts = 0;             // if there are any, the first axis of the bias and of all the weight's tensors
 
   int device() const { return x.get_device_index(); }
-  int64_t columns() const { return order ? order->numel() : extent.size(1); }
+  int64_t inputs() const { return extent.size(extent.dim() - 2); }
+  int64_t columns() const { return order ? order->numel() / std::max(experts, 1) : inputs(); }
   const Tensor& like_y() const { return packed_tokens ? extent : x; }
 
   // All but y, and a 16-bit x. Empty if no kernel of that loop serves the call.
@@ -72,17 +74,36 @@ struct Operands {
     return g;
   }
 
+  // A stack of experts, without m, x and y. Their results go only to scratch, so n can be whole tiles.
+  std::optional<Gemm> describe_stack(Loop loop) {
+    require(extent.dim() == 4 && extent.size(0) == experts && scales.dim() == 3, "extent or scales",
+            "is not that of a stack of these experts");
+    const int64_t n = extent.size(1), padded = round_up<int64_t>(n, kTileChannels);
+    if (n == 0 || columns() == 0 || std::max(experts * padded, columns()) >= kSizeLimit) return {};
+    Gemm g{
+        .n = int(padded), .k = int(round_up<int64_t>(columns(), kBlockInputs)), .activation = element_of(x)};
+    if (bias && padded > n) bias = torch::stable::pad(*bias, {0, padded - n});
+    const WeightType& kind = weight_type_named(weight_type);
+    describe_weight(g, kind);
+    describe_output(g, g.activation);
+    const std::optional<Format> format = choose_format(kind, Layout::kPacked, g, loop);
+    if (!format) return {};
+    g.format = *format;
+    return g;
+  }
+
+  const int* order_data() {
+    if (!order) return nullptr;
+    require(order->scalar_type() == ScalarType::Int && columns() % 4 == 0, "order",
+            "must be whole groups of int32");
+    return data<int>("order", *order, true, columns());
+  }
+
   // A 16-bit or float32 x.
   Gather describe_source(const Gemm& g) {
     if (!row_stride(x)) x = torch::stable::contiguous(x);
-    Gather source{x.const_data_ptr(),  element_of(x), *row_stride(x), g.m,
-                  int(extent.size(1)), nullptr,       int(columns())};
-    if (order) {
-      require(order->scalar_type() == ScalarType::Int && columns() % 4 == 0, "order",
-              "must be whole groups of int32");
-      source.order = data<int>("order", *order, true, columns());
-    }
-    return source;
+    return {x.const_data_ptr(), element_of(x), *row_stride(x), g.m,
+            int(inputs()),      order_data(),  int(columns())};
   }
 
   Tensor allocate_y(Gemm& g) const {
@@ -96,11 +117,12 @@ struct Operands {
  private:
   template <class T, class... Sizes>
   const T* data(const char* name, Tensor& t, bool must_align, Sizes... sizes) {
-    return dense_data<T>(name, t, device(), std::array{int64_t{sizes}...}, must_align);
+    const std::array<int64_t, 1 + sizeof...(Sizes)> stacked{experts, sizes...};
+    return dense_data<T>(name, t, device(), std::span(stacked).subspan(experts == 0), must_align);
   }
 
   void describe_weight(Gemm& g, const WeightType& kind) {
-    g.group_shift = group_shift_of(kind, columns(), scales.size(0));
+    g.group_shift = group_shift_of(kind, columns(), scales.size(experts > 0));
     g.groups = ((columns() - 1) >> g.group_shift) + 1;
     require(codes.scalar_type() == ScalarType::Int, "codes", "must be int32");
     const int chunk_inputs = 256 / kind.bits;

@@ -78,6 +78,17 @@ inline Tensor empty(std::span<const int64_t> sizes, int32_t dtype, int device) {
   return Tensor(handle);
 }
 
+// Hands out bytes that live as long as it does. That may end once the kernels are queued, because the caching
+// allocator reuses memory in stream order.
+struct Scratch {
+  int device;
+  std::vector<Tensor> tensors = {};
+
+  void* operator()(int64_t bytes) {
+    return tensors.emplace_back(empty(std::array{bytes}, aoti_torch_dtype_uint8(), device)).data_ptr();
+  }
+};
+
 inline Queue current_queue(int device) {
   void* stream;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));

@@ -19,10 +19,11 @@ struct DecoderOf;
   };
 #include "../../qops/weight_types.def"
 
-template <Loop kLoop, Format kFormat_, Element kActivation_, int kIndex>
+template <Loop kLoop, Format kFormat_, Element kActivation_, int kIndex, bool kIsGrouped_>
 struct Config {
   static constexpr Format kFormat = kFormat_;
   static constexpr Element kActivation = kActivation_;
+  static constexpr bool kIsGrouped = kIsGrouped_;
   static constexpr FormatInfo kInfo = info(kFormat);
   static constexpr Tile kTile = tile_for(kLoop, kFormat, kIndex);
   static constexpr StageLayout kStage = stage_layout(kTile, kFormat);
@@ -35,22 +36,28 @@ struct Config {
 
   using Decoder =
       typename DecoderOf<kFormat, std::conditional_t<kActivation == Element::kHalf, half, bfloat16>>::Type;
-  using Scheduler = Dense<Config>;
+  using Scheduler = std::conditional_t<kIsGrouped, Grouped<Config>, Dense<Config>>;
+  using Gate = std::conditional_t<kIsGrouped, ExpertGate, qops::Gate>;
 
   // x and y are a lane's two tokens in its first channel; z and w, in its second.
   using MmaQuad = std::conditional_t<kActivation == Element::kInt8, int4, float4>;
   using Quad = std::conditional_t<kInfo.scales_sums, float4, MmaQuad>;
-  using Sums = Quad[kTile.strips][kTile.quads()];
+  template <int kQuads>
+  using SumsOf = Quad[kTile.strips][kQuads];
+  using Sums = SumsOf<kTile.quads()>;
 };
 
-// Calls `f` with the Config that was compiled for a call's activation type and tile.
+// Calls `f` with the Config that was compiled for a call's activation type, tile and scheduler.
 template <Loop kLoop, Format kFormat, class F>
-void with_config(Element activation, int tile, F f) {
+void with_config(Element activation, int tile, bool grouped, F f) {
   auto for_type = [&]<Element kActivation, int... kIndex>(std::integer_sequence<int, kIndex...>) {
     (
         [&] {
           if constexpr (is_compiled(kLoop, kFormat, kIndex)) {
-            if (tile == kIndex) f(Config<kLoop, kFormat, kActivation, kIndex>{});
+            if (tile == kIndex && !grouped) f(Config<kLoop, kFormat, kActivation, kIndex, false>{});
+          }
+          if constexpr (is_compiled(kLoop, kFormat, kIndex, true)) {
+            if (tile == kIndex && grouped) f(Config<kLoop, kFormat, kActivation, kIndex, true>{});
           }
         }(),
         ...);

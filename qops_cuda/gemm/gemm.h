@@ -84,6 +84,9 @@ struct Gate {
   constexpr bool is_on() const { return linear != 0; }
 };
 
+constexpr Gate kSilu{1, 0};
+constexpr Gate kGeluTanh{1.5957691f, 1.5957691f * 0.044715f};  // tanh(z) is 2 sigmoid(2 z) - 1
+
 constexpr int kMaxParts = 3;
 
 // Weights that share x, and one launch of the Hopper loop. They differ only in n and in their pointers. With
@@ -92,6 +95,26 @@ struct Gemms {
   Gemm parts[kMaxParts];
   int count = 1;
   Gate gate;
+};
+
+// An expert's gate: gate(min(first, limit)) * (clamp(second, -limit, limit) + up_offset).
+struct ExpertGate : Gate {
+  float limit = 0, up_offset = 0;
+};
+
+// Rows of x that one expert multiplies in one go.
+struct alignas(16) TokenTile {
+  int expert, row, tokens;
+  int count;  // of the list's entries that are in use. Every entry has it, which saves a dependent load
+};
+
+// What turns a Gemm into a grouped one. Its weight, tables and bias are then the first of a stack, its n is
+// whole tiles, and the rows of x and y are sorted by expert.
+struct Groups {
+  int experts = 0;  // 0 for a dense call
+  const TokenTile* tiles = nullptr;
+  // With a gate, the stack holds both halves, and the first half of y's columns receives the result.
+  ExpertGate gate;
 };
 
 // Activations that a GEMM cannot read where they lie: see gather.cu.

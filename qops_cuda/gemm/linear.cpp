@@ -7,8 +7,8 @@ namespace qops {
 namespace {
 
 struct Launchers {
-  void (*mma)(const Gemm&, const Plan&, Queue);
-  void (*wgmma)(const Gemms&, const Plan&, Queue);
+  void (*mma)(const Gemm&, const Plan&, const Groups&, Queue);
+  void (*wgmma)(const Gemms&, const Plan&, const Groups&, Queue);
 };
 
 // By format. Null for those that the build left out.
@@ -27,24 +27,6 @@ const Launchers& launchers_for(Format format) {
                              ", which QOPS_FORMATS left out of the CUDA library");
   }
   return kLaunchers[int(format)];
-}
-
-Workload workload_of(Loop loop, const Gemms& all, bool follows_pass, int device) {
-  const Gemm& g = all.parts[0];
-  Workload work{.loop = loop,
-                .format = g.format,
-                .m = g.m,
-                .k = g.k,
-                .gated = all.gate.is_on(),
-                .plain_output = true,
-                .gpu = device_at(device)->gpu,
-                .follows_pass = follows_pass,
-                .batch_invariant = batch_invariant};
-  for (int part = 0; part < all.count; ++part) {
-    work.n[part] = all.parts[part].n;
-    work.plain_output &= all.parts[part].has_plain_output();
-  }
-  return work;
 }
 
 // The search takes longer than a launch, and a model repeats a few shapes.
@@ -85,8 +67,31 @@ std::optional<Loop> choose_loop(int device) {
   return {};
 }
 
-bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const Allocate& allocate) {
+Workload workload_of(Loop loop, const Gemms& all, bool follows_pass, int device) {
+  const Gemm& g = all.parts[0];
+  Workload work{.loop = loop,
+                .format = g.format,
+                .m = g.m,
+                .k = g.k,
+                .gated = all.gate.is_on(),
+                .plain_output = true,
+                .gpu = device_at(device)->gpu,
+                .follows_pass = follows_pass,
+                .batch_invariant = batch_invariant};
+  for (int part = 0; part < all.count; ++part) {
+    work.n[part] = all.parts[part].n;
+    work.plain_output &= all.parts[part].has_plain_output();
+  }
+  return work;
+}
+
+void launch_gemm(Loop loop, const Gemms& all, const Plan& plan, const Groups& groups, Queue queue) {
   const Launchers& launchers = launchers_for(all.parts[0].format);
+  loop == Loop::kMma ? launchers.mma(all.parts[0], plan, groups, queue)
+                     : launchers.wgmma(all, plan, groups, queue);
+}
+
+bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const Allocate& allocate) {
   const bool in_place = source && is_readable_in_place(*source);
   const auto schedule = schedule_for(workload_of(loop, all, !in_place, queue.device));
   if (!schedule) return false;
@@ -112,11 +117,8 @@ bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const A
     std::swap(g.out.bias, whole.out.bias);
     std::swap(g.out.channel_scales, whole.out.channel_scales);
   }
-  auto launch = [&](const Plan& plan) {
-    loop == Loop::kMma ? launchers.mma(g, plan, queue) : launchers.wgmma(all, plan, queue);
-  };
-  launch(head);
-  if (tail) launch(*tail);
+  launch_gemm(loop, all, head, {}, queue);
+  if (tail) launch_gemm(loop, all, *tail, {}, queue);
   if (two_passes) sum_partials(static_cast<const float*>(g.out.y), head.split, whole, queue);
   return true;
 }

@@ -22,12 +22,16 @@ const std::optional<Device>& device_at(int device);
 bool loop_runs(Loop loop, int device);
 std::optional<Loop> choose_loop(int device);
 
+Workload workload_of(Loop loop, const Gemms& all, bool follows_pass, int device);
+
+// Throws if the build left the format out.
+void launch_gemm(Loop loop, const Gemms& all, const Plan& plan, const Groups& groups, Queue queue);
+
 // Returns device memory that stays valid for the work that the call queues.
 using Allocate = std::function<void*(int64_t bytes)>;
 
 // With a `source`, the parts come without their x, which is read from there: in place, if it can be. Only the
-// Hopper loop takes several parts. Returns false, with nothing queued, if no tile fits, and throws if
-// the build left the format out.
+// Hopper loop takes several parts. Returns false, with nothing queued, if no tile fits.
 bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const Allocate& allocate);
 
 }  // namespace qops

@@ -42,14 +42,15 @@ class Copier {
  public:
   QOPS_DEVICE Copier(const Gemm& g, const Region<Config>& region)
       : g_(g),
-        tokens_(region.token_end - region.token),
+        tokens_(region.tokens()),
         tiles_(g.tiles() - region.first.channel / kTileChannels - own_tile()),
         x_(g.x + (region.token + token()) * g.x_stride + x_piece() * kPieceBytes),
-        codes_(codes_at<Config>(g, region.first.channel / kTileChannels + own_tile(), slab() * kSlabInputs) +
+        codes_(codes_at<Config>(g, region.first.expert, region.first.channel / kTileChannels + own_tile(),
+                                slab() * kSlabInputs) +
                region.first.channel % kTileChannels / kStripChannels * kStripBytes +
                threadIdx.x % kSlabPieces * kPieceBytes),
-        scales_(piece_of(g.scales, region.first.channel)),
-        zeros_(piece_of(g.zeros, region.first.channel)) {}
+        scales_(piece_of(g.scales, region.first)),
+        zeros_(piece_of(g.zeros, region.first)) {}
 
   QOPS_DEVICE void copy(char* stage, int k) const {
     const int inputs = g_.k - k;
@@ -80,13 +81,14 @@ class Copier {
   QOPS_DEVICE static int slab() { return threadIdx.x % kThreads / kSlabPieces % kSlabs; }
   QOPS_DEVICE static int own_tile() { return threadIdx.x % kThreads / kSlabPieces / kSlabs; }
 
-  QOPS_DEVICE TablePiece piece_of(Table table, int channel) const {
+  QOPS_DEVICE TablePiece piece_of(Table table, Place place) const {
     if (!table.data) return {};
     const int bytes = size_of(table.type), shift = entry_shift(kInfo, table);
     const int entry = threadIdx.x * (kPieceBytes >> bytes / 2) << shift;
-    const int group = entry / kTile.channels(), column = channel + entry % kTile.channels();
+    const int group = entry / kTile.channels(), column = place.channel + entry % kTile.channels();
     if (group > (kTile.inputs() - 1) >> g_.group_shift || column >= g_.padded_n()) return {};
-    return {table.data + int64_t{column >> shift} * bytes, group, (g_.padded_n() >> shift) * bytes};
+    const char* const first = table.data + int64_t{place.expert} * g_.groups * g_.padded_n() * bytes;
+    return {first + int64_t{column >> shift} * bytes, group, (g_.padded_n() >> shift) * bytes};
   }
 
   // The padding of k may reach past the last group. It meets zeros in x, so any finite scale will do.
@@ -104,15 +106,18 @@ class Copier {
 // The grid is (tiles, split).
 template <class Config>
 __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resident)
-    mma_gemm(const __grid_constant__ Gemm g, const __grid_constant__ Plan plan) {
+    mma_gemm(const __grid_constant__ Gemm g, const __grid_constant__ Plan plan,
+             const __grid_constant__ Groups groups) {
   constexpr Tile kTile = Config::kTile;
   constexpr int kStages = mma_stages(kTile, Config::kFormat), kStageBytes = Config::kStage.bytes;
   char* const shared = ptx::shared_memory();
   const Seat<kTile> seat(ptx::warp_index());
-  const Region<Config> region = typename Config::Scheduler(g, plan).region(blockIdx.x);
+  const typename Config::Scheduler scheduler(g, plan, groups);
+  if (Config::kIsGrouped && blockIdx.x >= scheduler.tiles()) return;
+  const Region<Config> region = scheduler.region(blockIdx.x);
   const InputRange range = inputs_of(blockIdx.y, plan);
   const Copier<Config> copier(g, region);
-  prefetch_weights<Config>(g, plan, region.first.channel, range);
+  if (!Config::kIsGrouped) prefetch_weights<Config>(g, plan, region.first, range);
   ptx::wait_for_previous_kernel();
 
   // Committing even past the end keeps the number of groups in flight constant.
@@ -140,7 +145,7 @@ __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resi
 
   WeightReader<Config>::sort(sums);
   const Epilogue<Config> epilogue(
-      &g, region, Config::kInfo.is_marlin() ? finishing_seat<Config>(seat, plan) : seat, Gate{}, blockIdx.y);
+      &g, region, Config::kInfo.is_marlin() ? finishing_seat<Config>(seat, plan) : seat, {}, blockIdx.y);
   if (kTile.warps_k > 1 || plan.reduces) {
     __syncthreads();  // the inbox reuses the ring
     reduce_and_store(sums, shared, seat, Alone{}, epilogue);
@@ -153,14 +158,15 @@ __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resi
 }  // namespace
 
 template <Format kFormat>
-void launch_mma(const Gemm& g, const Plan& plan, Queue queue) {
-  with_config<Loop::kMma, kFormat>(g.activation, plan.tile, [&]<class Config>(Config) {
+void launch_mma(const Gemm& g, const Plan& plan, const Groups& groups, Queue queue) {
+  with_config<Loop::kMma, kFormat>(g.activation, plan.tile, groups.experts > 0, [&]<class Config>(Config) {
     const Shape shape{dim3(plan.clusters, plan.split), Config::kTile.warps() * 32, plan.shared_bytes};
-    launch<mma_gemm<Config>, kMmaSharedBytes>(shape, queue, g, plan);
+    launch<mma_gemm<Config>, kMmaSharedBytes>(shape, queue, g, plan, groups);
   });
 }
 
-#define QOPS_FORMAT(name) template void launch_mma<Format::k##name>(const Gemm&, const Plan&, Queue);
+#define QOPS_FORMAT(name) \
+  template void launch_mma<Format::k##name>(const Gemm&, const Plan&, const Groups&, Queue);
 QOPS_UNIT
 
 }  // namespace qops

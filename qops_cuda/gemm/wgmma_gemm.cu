@@ -73,23 +73,26 @@ template <class Config>
 struct Cta {
   static constexpr Tile kTile = Config::kTile;
   static constexpr StageLayout kStage = Config::kStage;
-  using Sums = typename Config::Sums;
+  static constexpr bool kMayReduce = !Config::kIsGrouped || !kTile.is_tall();
 
   const TensorMaps& maps;
   const Gemms& all;
   const Gemm& g;  // the first part, for what they all share
   const Plan& plan;
+  const Groups& groups;
   char* shared;
   Barriers& barriers;
   InputRange range;
-  typename Config::Scheduler scheduler{g, plan};
+  typename Config::Scheduler scheduler{g, plan, groups};
 
   QOPS_DEVICE void produce() const {
-    const uint64_t keep = ptx::l2_policy(false), weights = ptx::l2_policy(plan.token_tiles == 1);
+    const bool read_once = Config::kIsGrouped ? !kTile.is_tall() : plan.token_tiles == 1;
+    const uint64_t keep = ptx::l2_policy(false), weights = ptx::l2_policy(read_once);
     Cursor cursor;
     bool my_turn = blockIdx.x % 2;
     for (int tile = blockIdx.x; tile < scheduler.tiles(); tile += gridDim.x) {
       const Region<Config> region = scheduler.region(tile);
+      const int grains = Config::kIsGrouped ? ceil_div(region.tokens(), kTile.grain()) : 0;
       ptx::wait_for_previous_kernel();
 #pragma unroll 1
       for (int k = range.begin; k < range.end;
@@ -99,7 +102,8 @@ struct Cta {
         const int slab = unsigned(k) / slab_inputs(Config::kInfo), group = k >> g.group_shift;
         const int row = unsigned(k) / Config::kRowInputs;
         barriers.empty[cursor.stage].wait(cursor.parity ^ 1);
-        full.arrive_expecting(maps.stage_bytes);
+        full.arrive_expecting(maps.stage_bytes +
+                              grains * kTile.grain() * kTile.inputs() * Config::kInfo.x_bytes);
 #pragma unroll
         for (int p = 0; p < Config::kPanels; ++p) {
           const Place place = region.panel(p);
@@ -108,14 +112,24 @@ struct Cta {
             const int entry_bytes = Config::kInfo.is_marlin() ? room : size_of(table.type);
             char* const panel = stage + offset + p * Config::kPanelEntries * entry_bytes;
             const int column = place.channel >> entry_shift(Config::kInfo, table);
-            if (table.data) ptx::load_box(panel, map, column, group, 0, full, keep);
+            if (table.data) ptx::load_box(panel, map, column, group, place.expert, full, keep);
           };
           char* const codes = stage + kStage.codes + p * (kStage.scales - kStage.codes) / Config::kPanels;
-          ptx::load_box(codes, part.codes, 0, slab, unsigned(place.channel) / kTileChannels, full, weights);
+          const int first_tile = place.expert * g.tiles() + unsigned(place.channel) / kTileChannels;
+          ptx::load_box(codes, part.codes, 0, slab, first_tile, full, weights);
           load_table(kStage.scales, part.scales, g.scales, Config::kInfo.scale_bytes);
           load_table(kStage.zeros, part.zeros, g.zeros, Config::kInfo.zero_bytes);
         }
-        if (plan.pair == 1) {
+        if constexpr (Config::kIsGrouped) {
+#pragma unroll 1
+          for (int token = 0; token < region.tokens(); token += kTile.grain()) {
+#pragma unroll
+            for (int i = 0; i < kTile.inputs() / Config::kRowInputs; ++i) {
+              char* const box = stage + (i * kTile.tokens + token) * kRowBytes;
+              ptx::load_box(box, maps.x, 0, region.token + token, row + i, full, keep);
+            }
+          }
+        } else if (plan.pair == 1) {
           ptx::load_box(stage, maps.x, 0, region.token, row, full, keep);
         } else if (my_turn) {
           ptx::load_box_into_pair(stage, maps.x, 0, region.token, row, full);
@@ -137,22 +151,46 @@ struct Cta {
       const Region<Config> region = scheduler.region(tile);
       ptx::wait_for_previous_kernel();
       Epilogue<Config>::prefetch(all.parts, region);
-      Sums sums = {};
-      multiply(sums, cursor, seat);
-      WeightReader<Config>::sort(sums);
-      const Epilogue<Config> epilogue(
-          all.parts, region, Config::kInfo.is_marlin() ? finishing_seat<Config>(seat, plan) : seat, all.gate);
-      wait_for_inboxes();
-      if (kTile.warps_k > 1 || plan.reduces) {
-        const Cluster cluster{int(blockIdx.y), plan.split, barriers.inbox};
-        return reduce_and_store(sums, shared + plan.inbox, seat, cluster, epilogue);
-      }
-      if constexpr (kTile.warps_k == 1)
-        stage_and_store(sums, shared + plan.inbox, maps.parts[region.first.part].y, region, seat, epilogue);
+      compute(region, cursor, seat);
+      if (reduces()) return;
     }
     ptx::wait_for_stores_to_read();
+    // Only a cluster that has no tile comes here with a split, and it must still finish its barrier.
+    if (Config::kIsGrouped && plan.split > 1) wait_for_inboxes();
   }
 
+  // The width of a wgmma is fixed when compiling, so a grouped tile has code for each number of grains. Each
+  // has its own epilogue too: ptxas has no registers to bring sums of different widths to one place.
+  template <int kTokens = kTile.tokens>
+  QOPS_DEVICE void compute(const Region<Config>& region, Cursor& cursor, Seat<kTile> seat) const {
+    if constexpr (constexpr int kFewer = kTokens - kTile.grain(); Config::kIsGrouped && kFewer > 0) {
+      if (region.tokens() <= kFewer) return compute<kFewer>(region, cursor, seat);
+    }
+    typename Config::template SumsOf<kTokens / 8> sums = {};
+    multiply(sums, cursor, seat);
+    WeightReader<Config>::sort(sums);
+    const Epilogue<Config> epilogue(
+        all.parts, region, Config::kInfo.is_marlin() ? finishing_seat<Config>(seat, plan) : seat, gate());
+    wait_for_inboxes();
+    if (reduces()) {
+      const Cluster cluster{int(blockIdx.y), plan.split, barriers.inbox};
+      reduce_and_store(sums, shared + plan.inbox, seat, cluster, epilogue);
+    } else if constexpr (kTile.warps_k == 1) {
+      stage_and_store(sums, shared + plan.inbox, maps.parts[region.first.part].y, region, seat, epilogue);
+    }
+  }
+
+  QOPS_DEVICE bool reduces() const { return kTile.warps_k > 1 || (kMayReduce && plan.reduces); }
+
+  QOPS_DEVICE typename Config::Gate gate() const {
+    if constexpr (Config::kIsGrouped) {
+      return groups.gate;
+    } else {
+      return all.gate;
+    }
+  }
+
+  template <class Sums>
   QOPS_DEVICE void multiply(Sums& sums, Cursor& cursor, Seat<kTile> seat) const {
     // A lane for each CTA that loads into our stages tells it when one is free.
     const uint32_t own = barriers.empty[0].address();
@@ -165,8 +203,7 @@ struct Cta {
     // that are never stored.
     std::conditional_t<kTile.batch == 0, MmaStep<Config>, WgmmaStep<Config>> step(g, seat, plan.tokens);
     int in_flight = -1;
-#pragma unroll 1
-    for (int k = range.begin; k < range.end; k += kTile.inputs(), cursor.advance(plan.stages)) {
+    auto take_stage = [&] {
       const char* const stage = shared + cursor.stage * kStage.bytes;
       barriers.full[cursor.stage].wait(cursor.parity);
       if constexpr (kTile.batch == 0 || Config::kInfo.scales_sums) {
@@ -176,6 +213,20 @@ struct Cta {
         step.start(sums, stage, [&] { release(in_flight); });
         in_flight = cursor.stage;
       }
+    };
+    if constexpr (Config::kIsGrouped && kTile.is_tall()) {
+      // An iteration first waits for the last batch of the one before. Unless a stage precedes the loop,
+      // ptxas takes that batch's registers for live all round the loop over tiles, and so those of every
+      // width.
+      ptx::pin(sums);
+      take_stage(), cursor.advance(plan.stages);
+#pragma unroll 1
+      for (int k = kTile.inputs(); k < ptx::uniform(range.end);
+           k += kTile.inputs(), cursor.advance(plan.stages))
+        take_stage();
+    } else {
+#pragma unroll 1
+      for (int k = range.begin; k < range.end; k += kTile.inputs(), cursor.advance(plan.stages)) take_stage();
     }
     if constexpr (kTile.batch > 0) step.finish(sums);
     release(in_flight);
@@ -199,15 +250,15 @@ struct Cta {
 template <class Config>
 __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resident)
     wgmma_gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ Gemms all,
-               const __grid_constant__ Plan plan) {
+               const __grid_constant__ Plan plan, const __grid_constant__ Groups groups) {
   constexpr Tile kTile = Config::kTile;
   constexpr Registers kShares = kRegisters<Config>;
   char* const shared = ptx::shared_memory();
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + plan.barriers);
   const int warp = ptx::warp_index();
   const Gemm& g = all.parts[0];
-  const Cta<Config> cta{maps, all, g, plan, shared, barriers, inputs_of(blockIdx.y, plan)};
-  const Region<Config> first = cta.scheduler.region(blockIdx.x);
+  const Cta<Config> cta{maps, all, g, plan, groups, shared, barriers, inputs_of(blockIdx.y, plan)};
+  const Region<Config> first = cta.scheduler.forecast();
 
   // Each initialization costs a fence, so the warps share them out.
   if (ptx::elect_one()) {
@@ -240,7 +291,7 @@ __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resi
   } else {
 #pragma unroll 1
     for (int p = 0; p < Config::kPanels; ++p) {
-      prefetch_weights<Config>(all.parts[first.panel(p).part], plan, first.panel(p).channel, cta.range);
+      prefetch_weights<Config>(all.parts[first.panel(p).part], plan, first.panel(p), cta.range);
     }
     if constexpr (kShares.borrowed) ptx::grow_registers<kShares.consumer>();
     cta.consume(Seat<kTile>(warp));
@@ -250,16 +301,18 @@ __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resi
 }  // namespace
 
 template <Format kFormat>
-void launch_wgmma(const Gemms& all, const Plan& plan, Queue queue) {
-  const TensorMaps maps = make_tensor_maps(all, plan);
-  with_config<Loop::kWgmma, kFormat>(all.parts[0].activation, plan.tile, [&]<class Config>(Config) {
-    const Shape shape{dim3(plan.clusters, plan.split), kRegisters<Config>.threads, plan.shared_bytes,
-                      plan.split, plan.pair};
-    launch<wgmma_gemm<Config>, kWgmmaSharedBytes>(shape, queue, maps, all, plan);
-  });
+void launch_wgmma(const Gemms& all, const Plan& plan, const Groups& groups, Queue queue) {
+  const TensorMaps maps = make_tensor_maps(all, plan, groups.experts);
+  with_config<Loop::kWgmma, kFormat>(
+      all.parts[0].activation, plan.tile, groups.experts > 0, [&]<class Config>(Config) {
+        const Shape shape{dim3(plan.clusters, plan.split), kRegisters<Config>.threads, plan.shared_bytes,
+                          plan.split, plan.pair};
+        launch<wgmma_gemm<Config>, kWgmmaSharedBytes>(shape, queue, maps, all, plan, groups);
+      });
 }
 
-#define QOPS_FORMAT(name) template void launch_wgmma<Format::k##name>(const Gemms&, const Plan&, Queue);
+#define QOPS_FORMAT(name) \
+  template void launch_wgmma<Format::k##name>(const Gemms&, const Plan&, const Groups&, Queue);
 QOPS_UNIT
 
 }  // namespace qops

@@ -25,8 +25,8 @@ class WgmmaStep {
 
   // While one batch is in flight, the next is decoded into other registers. The last is still in flight on
   // return; `previous_is_done` is called once that of the previous step no longer is.
-  template <class Callback>
-  QOPS_DEVICE void start(Sums& sums, const char* stage, Callback previous_is_done) {
+  template <class Quads, class Callback>
+  QOPS_DEVICE void start(Quads (&sums)[kTile.strips], const char* stage, Callback previous_is_done) {
     const uint64_t x = open(stage);
 #pragma unroll
     for (int first = 0; first < kTile.step; first += kTile.batch) {
@@ -38,7 +38,8 @@ class WgmmaStep {
     }
   }
 
-  QOPS_DEVICE static void finish(Sums& sums) {
+  template <class Quads>
+  QOPS_DEVICE static void finish(Quads (&sums)[kTile.strips]) {
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
   }

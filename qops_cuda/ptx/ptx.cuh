@@ -23,7 +23,9 @@ namespace ptx {
 QOPS_DEVICE uint32_t shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 
 // The shuffle lets the compiler see that a warp agrees on the value, and keep it in a uniform register.
-QOPS_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+QOPS_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+QOPS_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 // The CTA's dynamic shared memory. In a cluster its address depends on the CTA, and without the shuffle the
 // compiler reads that from a slow special register again in every iteration of a loop.

@@ -45,6 +45,7 @@ QOPS_DEVICE void pin(T (&array)[kSize]) {
 #define QOPS_QUADS_2(c, i) QOPS_QUADS_1(c, i), QOPS_QUADS_1(c, i + 1)
 #define QOPS_QUADS_4(c, i) QOPS_QUADS_2(c, i), QOPS_QUADS_2(c, i + 2)
 #define QOPS_QUADS_8(c, i) QOPS_QUADS_4(c, i), QOPS_QUADS_4(c, i + 4)
+#define QOPS_QUADS_12(c, i) QOPS_QUADS_8(c, i), QOPS_QUADS_4(c, i + 8)
 #define QOPS_QUADS_16(c, i) QOPS_QUADS_8(c, i), QOPS_QUADS_8(c, i + 8)
 #define QOPS_QUADS_32(c, i) QOPS_QUADS_16(c, i), QOPS_QUADS_16(c, i + 16)
 #define QOPS_SUMS_8 "%0,%1,%2,%3"
@@ -78,6 +79,7 @@ QOPS_WGMMA(8, 1, "{%4,%5,%6,%7}, %8, %9")
 QOPS_WGMMA(16, 2, "{%8,%9,%10,%11}, %12, %13")
 QOPS_WGMMA(32, 4, "{%16,%17,%18,%19}, %20, %21")
 QOPS_WGMMA(64, 8, "{%32,%33,%34,%35}, %36, %37")
+QOPS_WGMMA(96, 12, "{%48,%49,%50,%51}, %52, %53")
 QOPS_WGMMA(128, 16, "{%64,%65,%66,%67}, %68, %69")
 QOPS_WGMMA(256, 32, "{%128,%129,%130,%131}, %132, %133")
 // clang-format on

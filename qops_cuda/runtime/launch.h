@@ -19,11 +19,11 @@ struct Queue {
 
 // CMakeLists.txt shares the formats out among translation units.
 template <Format kFormat>
-void launch_wgmma(const Gemms& all, const Plan& plan, Queue queue);
+void launch_wgmma(const Gemms& all, const Plan& plan, const Groups& groups, Queue queue);
 
 // With a split, `g.out` is float32 [split, m, n], and `sum_partials` must follow.
 template <Format kFormat>
-void launch_mma(const Gemm& g, const Plan& plan, Queue queue);
+void launch_mma(const Gemm& g, const Plan& plan, const Groups& groups, Queue queue);
 
 void sum_partials(const float* partials, int split, const Gemm& g, Queue queue);
 

@@ -21,8 +21,9 @@ class ChannelPair {
  public:
   ChannelPair() = default;
 
-  QOPS_DEVICE ChannelPair(const Gemm& g, int channel, float result_scale) : channel_(channel) {
-    const int first = min(channel, g.n - 1), second = min(channel + 1, g.n - 1);
+  QOPS_DEVICE ChannelPair(const Gemm& g, int channel, float result_scale, int expert = 0)
+      : channel_(channel) {
+    const int first = expert * g.n + min(channel, g.n - 1), second = expert * g.n + min(channel + 1, g.n - 1);
     scale_ = {element_or(1, g.out.channel_scales, first) * result_scale,
               element_or(1, g.out.channel_scales, second) * result_scale};
     bias_ = {element_or(0, g.out.bias, first), element_or(0, g.out.bias, second)};
@@ -85,11 +86,23 @@ QOPS_DEVICE float gated(float v, float up, Gate gate) {
   return __fdividef(v, 1 + __expf(-v * fmaf(gate.cubic * v, v, gate.linear))) * up;
 }
 
+// Unlike fminf, this lets NaN through.
+QOPS_DEVICE float at_most(float v, float limit) { return v > limit ? limit : v; }
+
+QOPS_DEVICE float clamped_up(float up, ExpertGate gate) {
+  return copysignf(at_most(fabsf(up), gate.limit), up) + gate.up_offset;
+}
+
+QOPS_DEVICE float gated(float v, float up, ExpertGate gate) {
+  return gated(at_most(v, gate.limit), clamped_up(up, gate), Gate(gate));
+}
+
 // A lane's share of one tile of y.
 template <class Config>
 class Epilogue {
   static constexpr Tile kTile = Config::kTile;
   using Quad = typename Config::Quad;
+  using Gate = typename Config::Gate;
 
  public:
   // Call this before the main loop, and the constructor after it: the loop has no registers to spare.
@@ -98,7 +111,7 @@ class Epilogue {
       const Place place = region.panel(threadIdx.x / Config::kPanelChannels);
       const Gemm& g = parts[place.part];
       const int channel = place.channel + threadIdx.x % Config::kPanelChannels;
-      const int entry = kHasOneScale<Config> ? 0 : channel;
+      const int entry = kHasOneScale<Config> ? 0 : place.expert * g.n + channel;
       for (const Table& t : {g.out.bias, g.out.channel_scales}) {
         if (t.data && channel < g.n) ptx::prefetch_to_l1(t.data + int64_t{entry} * size_of(t.type));
       }
@@ -114,7 +127,7 @@ class Epilogue {
       : g_(parts[region.first.part]),
         gate_(gate),
         row_(plane * g_.m + region.token + seat.first_token()),
-        tokens_(region.token_end - region.token),
+        tokens_(region.tokens()),
         own_tokens_(tokens_ - seat.first_token()) {
 #pragma unroll
     for (int s = 0; s < kTile.strips; ++s) {
@@ -123,7 +136,8 @@ class Epilogue {
       if constexpr (Config::kInfo.is_marlin()) {
         pairs_[s] = ChannelPair::of_marlin<Config>(g_, place.channel + seat.channel(strip), plane);
       } else {
-        pairs_[s] = {parts[place.part], place.channel + seat.channel(strip), Config::Decoder::kResultScale};
+        pairs_[s] = {parts[place.part], place.channel + seat.channel(strip), Config::Decoder::kResultScale,
+                     place.expert};
       }
     }
   }
@@ -133,7 +147,7 @@ class Epilogue {
   // How many of the tile's quads hold any token.
   QOPS_DEVICE int quads() const { return ceil_div(tokens_, 8); }
 
-  QOPS_DEVICE bool is_plain() const { return g_.has_plain_output(); }
+  QOPS_DEVICE bool is_plain() const { return Config::kIsGrouped || g_.has_plain_output(); }
 
   // For any output. From here on, a token counts from the lane's first.
   QOPS_DEVICE void store(int s, int quad, Quad sum) const {
@@ -173,13 +187,13 @@ class Epilogue {
     }
   }
 
-  template <class Take>
-  QOPS_DEVICE void for_each_word(const typename Config::Sums& sums, Take take) const {
+  template <int kQuads, class Take>
+  QOPS_DEVICE void for_each_word(const Quad (&sums)[kTile.strips][kQuads], Take take) const {
     auto all_quads = [&](auto with_gate) {
-      constexpr int kAtOnce = std::min(kTile.quads(), 8);
+      constexpr int kAtOnce = std::min(kQuads, 8);
       float2 scales[kAtOnce];
 #pragma unroll
-      for (int quad = 0; quad < kTile.quads(); ++quad) {
+      for (int quad = 0; quad < kQuads; ++quad) {
 #pragma unroll
         for (int i = 0; i < kAtOnce && quad % kAtOnce == 0; ++i) scales[i] = token_scales(quad + i);
         Quad of_strips[kTile.strips];

@@ -27,10 +27,9 @@ QOPS_DEVICE Seat<Config::kTile> finishing_seat(Seat<Config::kTile> seat, const P
 }
 
 // Every computing warp calls this, once nothing else uses `inbox` in any CTA of the exchange.
-template <class Config, class Exchange>
-QOPS_DEVICE void reduce_and_store(const typename Config::Sums& sums, char* inbox, Seat<Config::kTile> seat,
+template <class Config, class Quad, int kStrips, int kQuads, class Exchange>
+QOPS_DEVICE void reduce_and_store(const Quad (&sums)[kStrips][kQuads], char* inbox, Seat<Config::kTile> seat,
                                   const Exchange& exchange, const Epilogue<Config>& epilogue) {
-  using Quad = typename Config::Quad;
   constexpr Tile kTile = Config::kTile;
   constexpr int kStripPitch = kTile.warps_n * 32, kSourcePitch = kTile.strips * kStripPitch;
   const int rank = exchange.rank, split = exchange.split;
@@ -42,7 +41,7 @@ QOPS_DEVICE void reduce_and_store(const typename Config::Sums& sums, char* inbox
   Quad* place = seat_in_inbox + (rank * kTile.warps_k + seat.warp_k) * kSourcePitch;
   int owner = 0, owned = 0;
 #pragma unroll
-  for (int quad = 0; quad < kTile.quads(); ++quad) {
+  for (int quad = 0; quad < kQuads; ++quad) {
     if (quad >= epilogue.quads()) break;
 #pragma unroll
     for (int s = 0; s < kTile.strips; ++s) {

@@ -9,8 +9,8 @@ namespace qops {
 
 // Each warpgroup has a buffer for each of its packed tiles: [token][64 channels], with the 128-byte swizzle.
 // Its first thread owns the stores, and must see them read before the CTA exits.
-template <class Config>
-QOPS_DEVICE void stage_and_store(const typename Config::Sums& sums, char* buffers, const CUtensorMap& y,
+template <class Config, class Sums>
+QOPS_DEVICE void stage_and_store(const Sums& sums, char* buffers, const CUtensorMap& y,
                                  const Region<Config>& region, Seat<Config::kTile> seat,
                                  const Epilogue<Config>& epilogue) {
   constexpr Tile kTile = Config::kTile;
@@ -35,8 +35,15 @@ QOPS_DEVICE void stage_and_store(const typename Config::Sums& sums, char* buffer
 #pragma unroll
   for (int s = 0; s < kTile.strips; ++s) {
     if (s > 0 && epilogue.is_gated()) break;
-    ptx::store_box(y, region.panel(s).channel + warpgroup * kTileChannels, region.token,
-                   own + s * kWarpgroups * kBufferBytes);
+    auto store = [&](int token) {
+      ptx::store_box(y, region.panel(s).channel + warpgroup * kTileChannels, region.token + token,
+                     own + s * kWarpgroups * kBufferBytes + token * kRowBytes);
+    };
+    store(0);
+    if constexpr (Config::kIsGrouped) {  // a box is a grain, and no two experts share one
+#pragma unroll 1
+      for (int token = kTile.grain(); token < region.tokens(); token += kTile.grain()) store(token);
+    }
   }
   ptx::commit_stores();
 }

@@ -47,7 +47,7 @@ class PackedReader {
   QOPS_DEVICE const auto& group(int s) const { return groups_[s]; }
 
   // A lane's sums are those of its own seat, and in order already.
-  QOPS_DEVICE static void sort(typename Config::Sums&) {}
+  QOPS_DEVICE static void sort(auto&) {}
   QOPS_DEVICE static Seat<kTile> twin(Seat<kTile> seat) { return seat; }
 
  private:

@@ -23,6 +23,10 @@ Plan divide(const Workload& work, Tile tile, Plan plan, const Tuning& tuning) {
   plan.reduces = plan.split > 1 || tile.warps_k > 1 || !work.plain_output;
   plan.token_tiles = ceil_div(work.m, tile.tokens);
   plan.tokens = ceil_div(work.m, plan.token_tiles);
+  if (work.experts) {  // each that gets any token may leave its last tile all but empty
+    plan.token_tiles = (work.m + std::min(work.experts, work.m) * (tile.tokens - 1)) / tile.tokens;
+    plan.tokens = tile.tokens;
+  }
   plan.gated = work.gated;
   for (int part = 0; part < kMaxParts; ++part) {
     const bool has_tiles = work.n[part] > 0 && (part == 0 || !work.gated);
@@ -39,7 +43,9 @@ Plan divide(const Workload& work, Tile tile, Plan plan, const Tuning& tuning) {
   const int usual = work.m > 64 ? 0 : work.m <= 16 || format.x_bytes == 1 ? 24 : 8;
   const int bytes = (tuning.prefetch >= 0 ? tuning.prefetch : usual) * 1024 * work.gpu.sms() /
                     (plan.channel_tiles * plan.split);
-  plan.prefetch = round_up(bytes * 8 / format.bits / tile.channels(), kBlockInputs);
+  // Which expert a CTA will want is not known until the sort has finished.
+  const int own_bytes = !work.experts ? bytes : work.follows_pass ? 0 : bytes / plan.token_tiles;
+  plan.prefetch = round_up(own_bytes * 8 / format.bits / tile.channels(), kBlockInputs);
   return plan;
 }
 
@@ -84,7 +90,10 @@ std::optional<Plan> lay_out(const Workload& work, Plan plan, const Tuning& tunin
   const bool uses_own_mma = work.loop == Loop::kMma || tile.batch > 0;
   if (work.batch_invariant && (plan.split > 1 || tile.warps_k > 1 || !uses_own_mma)) return {};
   if (work.gated && (tile.panels() != 2 || !work.plain_output)) return {};
-  if (work.m * channels(work) / (tile.tokens * tile.channels()) > kMaxTiles) return {};
+  const bool may_split = work.loop == Loop::kWgmma && !tile.is_tall();
+  if (work.experts && (plan.pair > 1 || (plan.split > 1 && !may_split))) return {};
+  const int rows = work.m + work.experts * tile.tokens;
+  if (rows * channels(work) / (tile.tokens * tile.channels()) > kMaxTiles) return {};
   plan = divide(work, tile, plan, tuning);
 
   if (work.loop == Loop::kMma) {
@@ -133,15 +142,33 @@ constexpr double kSecondLaunchCycles = 3500;
 // Of things that overlap, but not perfectly.
 double soft_max(double a, double b, double c = 0) { return std::cbrt(a * a * a + b * b * b + c * c * c); }
 
+// What the tiles hold.
+struct Fill {
+  double token_tiles, weights;
+  double moved, multiplied;  // tokens of each
+};
+
+// For experts, that of random routing, with some spread in their loads.
+Fill fill_of(const Workload& work, const Plan& plan, Tile tile) {
+  if (!work.experts) return {1.0 * plan.token_tiles, 1, 1.0 * plan.tokens, 1.0 * tile.tokens};
+  const double active = std::ceil(work.experts * (1 - std::pow(1 - 1.0 / work.experts, work.m)));
+  const double tiles =
+      std::clamp<double>(1.0 * work.m / tile.tokens + 0.6 * active, active, plan.token_tiles);
+  if (work.loop == Loop::kMma) return {tiles, active, work.m / tiles, 1.0 * tile.tokens};
+  const double grains = std::clamp<double>(work.m / tiles + tile.grain() / 2, tile.grain(), tile.tokens);
+  return {tiles, active, grains, grains};
+}
+
 double cycles(const Workload& work, const Plan& plan) {
   const Costs& c = work.loop == Loop::kWgmma ? kWgmmaCosts : kMmaCosts;
   const FormatInfo f = info(work.format);
   const Tile tile = tile_for(work.loop, work.format, plan.tile);
+  const Fill fill = fill_of(work, plan, tile);
 
   // The busiest SM gets `load` CTAs, in `rounds` of those that fit together.
   const double seats =
       work.loop == Loop::kWgmma ? work.gpu.clusters[plan.split] : 1.0 * work.gpu.sms() / plan.split;
-  const double tiles = 1.0 * plan.token_tiles * plan.channel_tiles;
+  const double tiles = fill.token_tiles * plan.channel_tiles;
   const double room = resident(tile, plan.shared_bytes - kWgmmaBarrierBytes);
   // At two CTAs to an SM, a cluster needs only half the SMs, and fits in the corners that it left empty.
   const bool doubles_up = work.loop == Loop::kWgmma && room > 1 && plan.split % 2 == 0 &&
@@ -156,31 +183,32 @@ double cycles(const Workload& work, const Plan& plan) {
   const double fragments = tile.channels() * tile.inputs() / 1024.0;
   const double instructions = f.decode_instructions + (f.scales_sums ? tile.tokens / 8 : 0);
   const double issue = fragments * (c.decode * instructions + c.step * 128 / tile.step);
-  const double tensor = fragments * c.tensor * (tile.tokens + (tile.batch ? c.start : 0)) * f.x_bytes / 4;
-  const double bytes =
-      tile.inputs() * (tile.channels() * f.bits / 8.0 + 1.0 * plan.tokens * f.x_bytes / plan.pair);
+  const double tensor = fragments * c.tensor * (fill.multiplied + (tile.batch ? c.start : 0)) * f.x_bytes / 4;
+  const double bytes = tile.inputs() * (tile.channels() * f.bits / 8.0 + fill.moved * f.x_bytes / plan.pair);
   const double l2 = (c.l2 + c.busy * busy) * bytes / 64;
   const double stage = soft_max(issue, tensor, l2) * (1 + c.stall / (tile.warps() * together));
   const double steps = ceil_div(ceil_div(work.k, tile.inputs()), plan.split);
-  const double dram = c.dram * channels(work) * work.k * f.bits / 8 / work.gpu.sms() / 13;
+  const double dram = c.dram * fill.weights * channels(work) * work.k * f.bits / 8 / work.gpu.sms() / 13;
 
-  const double results = plan.tokens * tile.channels();
+  const double results = fill.moved * tile.channels();
   const double end = c.tile + (plan.split > 1 ? c.reduce : c.local) * results;
   const double ends = plan.reduces ? rounds * end : end + (load - 1) * c.store * results;
   const double meeting = plan.split > 1 ? c.split + c.peers * plan.split * plan.split : 0;
   return soft_max((load + crowding) * steps * stage, dram) + ends + meeting;
 }
 
+bool has_tile(const Workload& work, int tile) {
+  return size_t(tile) < tiles_of(work.loop).size() &&
+         is_compiled(work.loop, work.format, tile, work.experts > 0);
+}
+
 // Calls `consider` with each plan that fits and that `tuning` allows.
 template <class F>
 void for_each_plan(const Workload& work, const Tuning& tuning, F consider) {
   auto allows = [](int forced, int value) { return forced < 0 || forced == value; };
-  const int forced_tile =
-      size_t(tuning.tile) < tiles_of(work.loop).size() && is_compiled(work.loop, work.format, tuning.tile)
-          ? tuning.tile
-          : -1;
+  const int forced_tile = has_tile(work, tuning.tile) ? tuning.tile : -1;
   for (int tile = 0; tile < std::ssize(tiles_of(work.loop)); ++tile) {
-    if (!allows(forced_tile, tile) || !is_compiled(work.loop, work.format, tile)) continue;
+    if (!allows(forced_tile, tile) || !has_tile(work, tile)) continue;
     // A cluster is a split of 1 to 8 CTAs, or a pair.
     for (int i = 0; i <= kMaxSplit; ++i) {
       const int split = std::max(i, 1), pair = i == 0 ? 2 : 1;
@@ -234,6 +262,24 @@ std::optional<Schedule> make_schedule(const Workload& work, const Tuning& tuning
     });
   });
   return best;
+}
+
+std::optional<std::array<Plan, 2>> plan_experts(const std::array<Workload, 2>& works, const Tuning& tuning) {
+  struct Choice {
+    Plan plan;
+    double cost = INFINITY;
+  };
+  std::array<Choice, 2> by_tile[std::max(kWgmmaTiles.size(), kMmaTiles.size())] = {};
+  for (const int i : {0, 1}) {
+    for_each_plan(works[i], tuning, [&](const Plan& plan) {
+      Choice& best = by_tile[plan.tile][i];
+      if (const double cost = cycles(works[i], plan); cost < best.cost) best = {plan, cost};
+    });
+  }
+  auto cost = [](const auto& both) { return both[0].cost + both[1].cost; };
+  const auto& best = *std::ranges::min_element(by_tile, {}, cost);
+  if (cost(best) == INFINITY) return {};
+  return std::array{best[0].plan, best[1].plan};
 }
 
 }  // namespace qops

@@ -30,6 +30,7 @@ struct Workload {
   int follows_pass = false;     // a kernel that gathers or quantizes x comes first
   int batch_invariant = false;  // k must be summed in an order that does not depend on m
   int done[kMaxParts] = {};     // channels that an earlier launch computes
+  int experts = 0;              // among which the m rows are shared out, in a way that the host never learns
 
   bool operator==(const Workload&) const = default;
 };
@@ -50,14 +51,14 @@ struct Plan {
 
   int stages;    // of the pipeline
   int prefetch;  // inputs whose weights a CTA pulls into L2 while the previous kernel is still running
-  int token_tiles, channel_tiles;
-  int part_starts[kMaxParts];  // the channel tile with which each part starts
-  int part_done[kMaxParts];    // and that tile's first channel
-  bool gated;                  // a tile takes one panel from each of two parts
-  int tokens;                  // in each tile: m is shared out evenly, and may leave them part empty
-  int clusters;                // groups of `split` CTAs; fewer than the tiles if they are persistent
-  int cuts[kMaxSplit + 1];     // where each CTA of such a group starts in k: always at a whole stage
-  bool reduces;                // sums leave through reduce.cuh, and not straight from their registers
+  int token_tiles, channel_tiles;  // for experts, the most token tiles that any routing can need
+  int part_starts[kMaxParts];      // the channel tile with which each part starts
+  int part_done[kMaxParts];        // and that tile's first channel
+  bool gated;                      // a tile takes one panel from each of two parts
+  int tokens;                      // in each tile: m is shared out evenly, and may leave them part empty
+  int clusters;                    // groups of `split` CTAs; fewer than the tiles if they are persistent
+  int cuts[kMaxSplit + 1];         // where each CTA of such a group starts in k: always at a whole stage
+  bool reduces;                    // sums leave through reduce.cuh, and not straight from their registers
   // Shared memory, in bytes. The ring of stages starts at 0, and an inbox that does too reuses it. Results
   // that are not reduced are staged in the same place.
   int inbox, barriers, shared_bytes;
@@ -73,5 +74,8 @@ struct Schedule {
 
 // Empty if `tuning` asks for what cannot run.
 std::optional<Schedule> make_schedule(const Workload& work, const Tuning& tuning);
+
+// The two GEMMs of a block of experts. They have the same tile, since one list of token tiles serves both.
+std::optional<std::array<Plan, 2>> plan_experts(const std::array<Workload, 2>& works, const Tuning& tuning);
 
 }  // namespace qops

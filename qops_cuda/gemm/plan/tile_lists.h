@@ -73,9 +73,18 @@ constexpr bool is_compiled_for_marlin(Loop loop, Format format, Tile tile) {
   return is_common || tile.tokens > 32 || (tile.tokens == 32 && tile.warps_n < 12);
 }
 
-constexpr bool is_compiled(Loop loop, Format format, int index) {
+// Experts get a small, a middling and a tall tile, since each also serves fewer tokens. All have room for a
+// gate.
+constexpr bool is_compiled_for_experts(Loop loop, FormatInfo f, Tile tile) {
+  if (f.is_marlin() || f.x_bytes == 1 || tile.strips == 1) return false;
+  const int tall = loop == Loop::kWgmma && f.bits == 4 && !f.is_wide() ? 128 : 64;
+  return tile.tokens == 8 || tile.tokens == 32 || (tile.tokens == tall && tile.warps_k == 1);
+}
+
+constexpr bool is_compiled(Loop loop, Format format, int index, bool grouped = false) {
   const FormatInfo f = info(format);
   const Tile tile = tile_for(loop, format, index);
+  if (grouped) return is_compiled_for_experts(loop, f, tile);
   if (f.is_marlin()) return is_compiled_for_marlin(loop, format, tile);
   if (f.scales_sums) {  // these hold two sets of sums, and take their tokens in two halves
     return loop == Loop::kWgmma && tile.batch > 0 && tile.strips == 1 &&

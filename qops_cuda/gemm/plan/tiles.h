@@ -24,6 +24,11 @@ struct Tile {
   // A quad is four sums in one lane. A warp's quads cover 16 channels by 8 tokens.
   constexpr int quads() const { return tokens / 8; }
   constexpr int sums() const { return quads() * strips * 4; }  // in each lane
+  // For experts that have many tokens each, and so enough tiles without a split.
+  constexpr bool is_tall() const { return tokens > 32; }
+  // An expert seldom fills a tile, so the Hopper loop loads, multiplies and stores only whole grains of
+  // tokens.
+  constexpr int grain() const { return is_tall() ? 32 : std::max(tokens / 2, 8); }
 };
 
 // Byte offsets within a pipeline stage, which starts with x:
