@@ -17,8 +17,9 @@ from transformers.integrations.accelerate import get_device
 
 from qops.checkpoints.dialects import WRITERS, parse
 from qops.checkpoints.files import TensorFiles
+from qops.checkpoints.key_map import KeyMap
 from qops.checkpoints.marks import METHOD, adopt, unequip
-from qops.checkpoints.plan import KeyMap, plan_layers
+from qops.checkpoints.plan import plan_layers
 from qops.checkpoints.quantizer import Request
 from qops.checkpoints.saving import encode
 from qops.checkpoints.stand_in import StandIn, twin_of

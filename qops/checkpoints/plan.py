@@ -5,32 +5,27 @@ transformers fills a weight that it cannot find with random numbers, and under a
 
 from __future__ import annotations
 
-import copy
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
+from transformers.core_model_loading import dot_natural_key
 
 from qops.checkpoints.claims import check_model
 from qops.checkpoints.classes import is_repurposed, task_head
 from qops.checkpoints.dialects import QUANTIZED_TENSORS
 from qops.checkpoints.dialects.dialect import Dialect, LayerFormat
 from qops.checkpoints.files import TensorFiles
+from qops.checkpoints.key_map import KeyMap
+from qops.checkpoints.plan_experts import PlannedExperts, plan_experts
 from qops.checkpoints.strays import sift
-from qops.quantize.layers import Layer, is_conv1d, is_linear
+from qops.quantize.layers import Layer, Stack, is_conv1d, is_linear
 from qops.quantize.model import quantize_weight
 from qops.quantize.siblings import share_global_scales
-from qops.scheme import PlainWeight, scale_values
 from qops.tensor import from_plain
 
 
@@ -47,27 +42,13 @@ class StoredLayer:
         keys = {name: key for name in names if (key := f"{self.name}.{name}") in self.keys}
         n, k = like.shape[::-1] if is_conv1d(module) else like.shape
         try:
-            plain = self.format.read({name: files.read(key).to(device) for name, key in keys.items()}, n, k)
-            self._check(plain, n, k)
-            scale_dtypes = plain.scales.dtype, like.dtype
-            if self.format.scales_follow_model and scale_dtypes == (torch.half, torch.bfloat16):
-                plain = replace(plain, scales=plain.scales.bfloat16())
-            w = from_plain(plain, like.dtype)
+            tensors = {name: files.read(key).to(device) for name, key in keys.items()}
+            plain = self.format.decode(tensors, n, k, like.dtype)
+            w = from_plain(plain, like.dtype) if is_linear(module) else plain.dequantize(like.dtype)
         except (TypeError, ValueError) as error:
             paths = dict.fromkeys(files.entries[key].path for key in keys.values())  # it may span shards
             raise ValueError(f"{' and '.join(paths)}: {self.name}: {error}") from None
         return nn.Parameter(w.t() if is_conv1d(module) else w, requires_grad=False)
-
-    def _check(self, plain: PlainWeight, n: int, k: int) -> None:
-        if plain.codes.shape != (n, k):
-            raise ValueError(
-                f"{self.format.required[0]} holds a weight of shape {list(plain.codes.shape)}, "
-                f"but the model's config makes it {[n, k]}"
-            )
-        tables = scale_values(plain.scheme.weight_type, plain.scales), plain.offsets, plain.channel_scales
-        if not all(t is None or t.isfinite().all() for t in tables):
-            names = [name for name in self.format.required if name == "s" or "scale" in name]
-            raise ValueError(f"{' or '.join(names)} gives scales that are not finite")
 
 
 @dataclass(frozen=True)
@@ -94,39 +75,21 @@ class MisnamedWeight:
         return nn.Parameter(files.read(self.keys[0]).to(device, module.get_parameter("weight").dtype))
 
 
-Planned = StoredLayer | FloatLayer | MisnamedWeight
-
-
-class KeyMap:
-    """Where transformers sends each key of a checkpoint, given its renamings and conversions."""
-
-    def __init__(self, model: Any, transforms: list) -> None:
-        self.prefix, self.targets = model.base_model_prefix, model.state_dict()
-        transforms = copy.deepcopy(transforms)  # they remember having been used
-        self.renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-        self.converters = [t for t in transforms if isinstance(t, WeightConverter)]
-
-    def renamed(self, key: str) -> str:
-        """The key as a converter sees it."""
-        return rename_source_key(key, self.renamings, [])[0]
-
-    def resolve(self, key: str) -> tuple[list[str], bool]:
-        """The model's tensors that `key` fills, and whether it is merged, split or reshaped on the way."""
-        target, pattern = rename_source_key(key, self.renamings, self.converters, self.prefix, self.targets)
-        if target not in self.targets:
-            return [key] if key in self.targets else [], False
-        if pattern is None:
-            return [target], False
-        patterns = next(c.target_patterns for c in self.converters if pattern in c.source_patterns)
-        return [target.replace(patterns[0], other) for other in patterns], True
+Planned = StoredLayer | FloatLayer | MisnamedWeight | PlannedExperts
 
 
 def plan_layers(
-    model: Any, files: TensorFiles, keys: KeyMap, dialect: Dialect | None, chosen: list[Layer]
+    model: Any,
+    files: TensorFiles,
+    keys: KeyMap,
+    dialect: Dialect | None,
+    chosen: list[Layer],
+    stacks: Sequence[Stack] = (),
 ) -> dict[str, Planned]:
     """The weights that qops reads itself, by their name in the model. The rest are left to transformers."""
     resolved = {key: keys.resolve(key) for key in sorted(files.entries, key=dot_natural_key)}
-    homeless = [key for key, (targets, _) in resolved.items() if not targets]
+    experts, theirs = plan_experts(model, files, keys, resolved, dialect, stacks)
+    homeless = [key for key, (targets, _) in resolved.items() if not targets and key not in theirs]
 
     plan: dict[str, Planned] = {}
     misnamed: dict[str, Planned] = {}
@@ -141,10 +104,12 @@ def plan_layers(
             path = files.entries[own[0]].path
             raise ValueError(f"{path}: {own[0]} scales an activation function, which is not supported")
     _untie_quantized(model, plan)
-    first = next(iter(plan), None)
-    plan |= misnamed
+    stored = [*plan, *(name for name, each in experts.items() if each.is_quantized)]
+    plan |= misnamed | experts
 
     claimed = {key for layer in plan.values() for key in layer.keys}
+    homeless += [key for key in resolved if key in theirs and key not in claimed]
+    resolved = {key: found for key, found in resolved.items() if key not in theirs}
     chosen = _with_shared_scales(files, resolved, chosen)
     to_quantize = {f"{name}.weight": layer for layer in chosen for name in layer.modules}
     filled = set(plan)
@@ -161,13 +126,13 @@ def plan_layers(
     check_model(_where(files), model, {name: keys.targets[name] for name in filled}, files.nbytes)
     if dialect is None:
         return plan
-    if first is None and not dialect.cache:
+    if not stored and not dialect.cache:
         raise ValueError(
             f"{_where(files)} has no quantized layer, though its config says that it is quantized"
         )
     dropped = sift(model, files, dialect, [key for key in homeless if key not in claimed])
-    if first is not None and isinstance(layer := plan[first], StoredLayer):
-        plan[first] = replace(layer, keys=(*layer.keys, *dropped))
+    if stored and isinstance(layer := plan[stored[0]], StoredLayer | PlannedExperts):
+        plan[stored[0]] = replace(layer, keys=(*layer.keys, *dropped))
     return plan
 
 
@@ -211,11 +176,14 @@ def _stored_layer(
     module = model.get_submodule(model_name)
     if dialect is None:
         raise ValueError(f"{path}: {own[0]} is quantized, but the checkpoint has no quantization_config")
-    if converted or attribute != "weight" or not is_linear(module):
+    # A router that is no linear layer may do anything with its weight, which is small.
+    beside = model.get_submodule(model_name.rpartition(".")[0])._modules
+    is_router = "experts" in beside and not is_linear(module) and model.get_parameter(target).ndim == 2
+    if converted or attribute != "weight" or not (is_linear(module) or is_router):
         raise ValueError(
             f"{path}: {own[0]} is quantized, but transformers {'converts' if converted else 'loads'} it into "
-            f"{target} of {type(module).__name__}. qops loads quantized linear layers as they are stored: "
-            "stacked experts, embeddings and layers that must be split or merged are not supported"
+            f"{target} of {type(module).__name__}. qops loads quantized linear layers and experts as they "
+            "are stored: embeddings, and layers that must be split or merged, are not supported"
         )
 
     present = {key.rpartition(".")[2] for key in (*own, f"{name}.weight") if key in files.entries}
@@ -227,12 +195,16 @@ def _stored_layer(
     own = [f"{name}.{tensor}" for tensor in tensors if tensor in present]
 
     # AutoGPTQ gives a bias of zeros to layers that have none. Any other is part of the model.
-    if module.bias is None and (bias := f"{name}.bias") in files.entries:
+    if getattr(module, "bias", None) is None and (bias := f"{name}.bias") in files.entries:
         if files.read(bias).any():
+            if is_router:
+                raise ValueError(f"{path}: {bias} is not zero, but {type(module).__name__} has no bias")
             like = module.weight
             module.bias = nn.Parameter(like.new_empty(like.shape[is_conv1d(module)]))
         else:
             own.append(bias)
+    if is_router:
+        dialect.warn_once("router", f"routers such as {name} are quantized: qops holds their values in float")
     return StoredLayer(name, tuple(own), layer_format)
 
 

@@ -26,11 +26,13 @@ from qops.checkpoints.claims import check_config
 from qops.checkpoints.classes import task_head
 from qops.checkpoints.dialects.dialect import Dialect
 from qops.checkpoints.files import TensorFiles, check_inside
-from qops.checkpoints.plan import FloatLayer, KeyMap, StoredLayer, plan_layers
+from qops.checkpoints.key_map import KeyMap
+from qops.checkpoints.plan import FloatLayer, StoredLayer, plan_layers
+from qops.checkpoints.plan_experts import FloatExperts, QuantizedExperts
 from qops.checkpoints.saving import SavePretrained
 from qops.checkpoints.stand_in import ResizeTokenEmbeddings, has_quantized_head
 from qops.quantize.configs import Config
-from qops.quantize.layers import Configs, Filter, Unforeseen, choose_layers
+from qops.quantize.layers import Configs, Filter, Unforeseen, choose
 from qops.quantize.model import quantize_model
 from qops.quantize.offload import Homes
 from qops.tensor import MarlinQTensor
@@ -115,11 +117,13 @@ class QopsQuantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """For device maps."""
         layer = self.load.layers.get(param_name) if "load" in vars(self) else None
-        if isinstance(layer, StoredLayer):
+        if isinstance(layer, StoredLayer | QuantizedExperts):
             return sum(self.load.files.entries[key].nbytes for key in layer.keys) / param.numel()
         if isinstance(layer, FloatLayer):
             shape = param.shape[::-1] if layer.layer.transposed else param.shape
             return _element_size(layer.layer.config, shape, param.dtype)
+        if isinstance(layer, FloatExperts) and layer.stack:
+            return _element_size(layer.stack.config, param.shape[1:], param.dtype)
         return param.element_size()
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
@@ -127,8 +131,9 @@ class QopsQuantizer(HfQuantizer):
         model._qops_unloaded = self.paths, load.unloaded  # for `qops quantize` to carry over
         homes = Homes(model)
         for name in load.for_disk:
-            module = model.get_submodule(name.rpartition(".")[0])
-            homes.write([(module, "weight")], load.read(name, module, "cpu"))
+            path, _, attribute = name.rpartition(".")
+            module = model.get_submodule(path)
+            homes.write([(module, attribute)], load.read(name, module, "cpu"))
         for name, w in model.named_parameters():
             if w.shape != (shape := load.shapes.get(name, w.shape)):
                 raise ValueError(
@@ -138,7 +143,7 @@ class QopsQuantizer(HfQuantizer):
         if request.config is not None:
             # This finds the few layers that transformers had to assemble from other tensors.
             quantize_model(model, request.config, request.filter_fn)
-            _, reasons = choose_layers(model, request.config, request.filter_fn)
+            *_, reasons = choose(model, request.config, request.filter_fn)
             if unasked := {name: why for name, why in reasons.items() if isinstance(why, Unforeseen)}:
                 name, why = next(iter(unasked.items()))
                 warnings.warn(f"{len(unasked)} weights stay in float, such as {name}: {why}", stacklevel=2)
@@ -179,11 +184,13 @@ class _Load(WeightConverter):
     def __init__(self, quantizer: QopsQuantizer, model: Any, files: TensorFiles, transforms: list) -> None:
         super().__init__(METHOD, METHOD, [_Unchanged()])
         request, keys = quantizer.request, KeyMap(model, transforms)
-        chosen = [] if request.config is None else choose_layers(model, request.config, request.filter_fn)[0]
+        chosen, stacks, _ = (
+            ([], [], {}) if request.config is None else choose(model, request.config, request.filter_fn)
+        )
         resized = _resized_head(model, files, keys) if request.resizes_head else {}
         for key, name in resized.items():  # so that the plan passes them
             files.entries[key] = replace(files.entries[key], shape=tuple(keys.targets[name].shape))
-        self.files, self.layers = files, plan_layers(model, files, keys, request.dialect, chosen)
+        self.files, self.layers = files, plan_layers(model, files, keys, request.dialect, chosen, stacks)
         self.claims = {keys.renamed(key): name for name, layer in self.layers.items() for key in layer.keys}
         self.claims |= {keys.renamed(key): name for key, name in resized.items()}
         claimed = {key for layer in self.layers.values() for key in layer.keys}

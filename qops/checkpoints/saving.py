@@ -6,7 +6,6 @@ import contextlib
 import copy
 import json
 import os
-import re
 import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-from qops.checkpoints import contents
+from qops.checkpoints import contents, saving_experts
 from qops.checkpoints.dialects import WRITERS, readers
 from qops.checkpoints.dialects.dialect import Writer
 from qops.checkpoints.staging import staging
@@ -41,9 +40,10 @@ class SavePretrained(StandIn):
         save_original_format: bool = True,
         **kwargs: Any,
     ) -> None:
-        """transformers' `save_pretrained`, in the `format` "compressed-tensors", "gptq", "gptq_v2" or "qqq".
+        """transformers' `save_pretrained`, with a `format`: compressed-tensors, gptq, gptq_v2, mxfp4 or qqq.
 
-        The default is "qqq" for a model whose quantized weights are all QQQ's, and else "compressed-tensors".
+        The default is "qqq" if the quantized weights are all QQQ's, "mxfp4" if they are all gpt-oss's
+        experts in MXFP4, and else "compressed-tensors".
         """
         if format is not None and format not in WRITERS:
             raise ValueError(f"unknown format {format!r}: expected one of {', '.join(sorted(WRITERS))}")
@@ -55,7 +55,7 @@ class SavePretrained(StandIn):
         # With adapters loaded, transformers saves those alone.
         if not getattr(model, "_hf_peft_config_loaded", False):
             state_dict = state_dict or whole_state(model)
-            format = format or _default_format(state_dict)
+            format = format or _default_format(model, state_dict)
             state_dict = encode(model, state_dict, WRITERS[format](), save_original_format)
         if kwargs.get("push_to_hub"):
             kwargs.setdefault("repo_id", Path(save_directory).name)
@@ -65,7 +65,7 @@ class SavePretrained(StandIn):
                 model, folder, is_main_process, state_dict, save_original_format=False, **kwargs
             )
             settings = getattr(model.config, "quantization_config", None)
-            if settings and format != "compressed-tensors" and writes:
+            if settings and format in ("gptq", "gptq_v2", "qqq") and writes:
                 (folder / "quantize_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
@@ -83,7 +83,9 @@ def _folder_for(target: Path, writes: bool, variant: str | None) -> Iterator[Pat
         yield folder
 
 
-def _default_format(state: dict[str, Tensor]) -> str:
+def _default_format(model: Any, state: dict[str, Tensor]) -> str:
+    if any(isinstance(w, MarlinQTensor) and w.ndim == 3 for w in state.values()):
+        return "mxfp4" if saving_experts.fits_mxfp4(model, state) else "compressed-tensors"
     weights = (to_plain(w) for w in state.values() if isinstance(w, MarlinQTensor))
     # A 16-bit scale for each channel fits QQQ too, but can only have come from compressed-tensors.
     native = (
@@ -95,7 +97,8 @@ def _default_format(state: dict[str, Tensor]) -> str:
 
 def encode(model: Any, state: dict[str, Tensor], writer: Writer, rename: bool) -> dict[str, Tensor]:
     """The tensors to write, under the keys to write. Sets `model.config` to describe them."""
-    file_keys = _original_keys(model, state) if rename else {}
+    stacks = saving_experts.stacked_modules(model)
+    file_keys = _original_keys(model, state, stacks) if rename else {}
     linears = {name: m for name, m in model.named_modules(remove_duplicate=False) if is_linear(m)}
 
     def names(name: str) -> list[str]:
@@ -111,8 +114,12 @@ def encode(model: Any, state: dict[str, Tensor], writer: Writer, rename: bool) -
     floats = remove_tied_weights_from_state_dict(
         {k: t for k, t in state.items() if k not in quantized}, model
     )
-    tensors = {file_keys.get(key, key): t for key, t in floats.items()}
+    experts = saving_experts.ExpertsSaver(model, state, writer, file_keys, stacks)
+    tensors = {file_keys.get(key, key): t for key, t in floats.items() if key not in experts.replaced}
+    tensors |= experts.tensors
     for key, w in quantized.items():
+        if key in experts.replaced:
+            continue
         name = key.removesuffix(".weight")
         try:
             if name not in linears or w.transposed != is_conv1d(linears[name]):
@@ -131,11 +138,14 @@ def encode(model: Any, state: dict[str, Tensor], writer: Writer, rename: bool) -
         left = [each for name in linears if f"{name}.weight" not in quantized for each in names(name)]
         # The engines also build layers that transformers has no place for, such as a drafter of tokens.
         spare = floats.keys() - model.state_dict().keys()
-        left += sorted(key.removesuffix(".weight") for key in spare if floats[key].ndim == 2)
+        spare = {
+            key for key in spare if floats[key].ndim == 2 and ".experts." not in key
+        }  # those get a pattern
+        left += sorted(key.removesuffix(".weight") for key in spare)
         packed = [name for name in linears if f"{names(name)[0]}.weight_packed" in tensors]
         writer.objections |= readers.initializing_objections(model, packed)
         writer.objections |= readers.fusing_objections(dict.fromkeys(left) | writer.schemes, tensors)
-        model.config.quantization_config = writer.config(left, _experts_and_routers(model, quantized), head)
+        model.config.quantization_config = writer.config(left, experts.float_patterns(), head)
         if f"{head}.weight" in quantized:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     if writer.objections:
@@ -144,33 +154,22 @@ def encode(model: Any, state: dict[str, Tensor], writer: Writer, rename: bool) -
     return tensors
 
 
-def _experts_and_routers(model: Any, quantized: Collection[str]) -> list[str]:
-    """Patterns for the float ones. To the engines they are linear layers, under other parents' names."""
-    names: list[str] = []
-    for parent, block in model.named_modules():
-        experts = getattr(block, "experts", None)
-        if isinstance(experts, nn.Module) and any(w.ndim == 3 for w in experts.parameters(recurse=False)):
-            names += (
-                f"{parent}.{leaf}"
-                for leaf, child in block.named_children()
-                if not is_linear(child) and any(w.ndim >= 2 for w in child.parameters(recurse=False))
-            )
-    taken = {part for key in quantized for part in key.split(".")}
-    patterns = (
-        re.escape(name) if (leaf := name.rpartition(".")[2]) in taken else rf".*\.{leaf}" for name in names
-    )
-    return [rf"{pattern}(\..*)?$" for pattern in dict.fromkeys(patterns)]
-
-
-def _original_keys(model: Any, state: dict[str, Tensor]) -> dict[str, str]:
+def _original_keys(model: Any, state: dict[str, Tensor], stacks: Collection[str]) -> dict[str, str]:
     """The key of each tensor in this architecture's checkpoints, or nothing if that takes more than renaming.
 
     Packed tensors cannot be split or merged, and transformers cannot stack float experts again once they are
-    in a compressed-tensors file.
+    in a compressed-tensors file. So the modules in `stacks` are only renamed.
     """
-    stand_ins = {key: torch.empty(t.shape, device="meta") for key, t in state.items()}
-    reverted = revert_weight_conversion(model, dict(stand_ins))
-    key_of = {id(t): key for key, t in reverted.items()}
-    keys = {key: key_of.get(id(t), "") for key, t in stand_ins.items()}
+    # Under another name, a stack passes all converters by.
+    hidden = {
+        key: f"{path}.stack_{i}" for i, key in enumerate(state) if (path := key.rpartition(".")[0]) in stacks
+    }
+    stand_ins = {hidden.get(key, key): torch.empty(t.shape, device="meta") for key, t in state.items()}
+    if stacks:
+        model = twin_of(model)
+        model._weight_conversions = saving_experts.usual_conversions(model)
+    key_of = {id(t): key for key, t in revert_weight_conversion(model, dict(stand_ins)).items()}
+    keys = {key: key_of.get(id(stand_ins[hidden.get(key, key)]), "") for key in state}
+    keys |= {key: f"{keys[key].rpartition('.')[0]}.{key.rpartition('.')[2]}" for key in hidden}
     same_kind = all(new and new.endswith(".weight") == key.endswith(".weight") for key, new in keys.items())
     return keys if same_kind else {}

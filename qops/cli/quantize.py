@@ -21,11 +21,12 @@ class Format(enum.Enum):
     compressed_tensors = "compressed-tensors"
     gptq = "gptq"
     gptq_v2 = "gptq_v2"
+    mxfp4 = "mxfp4"
     qqq = "qqq"
 
 
 # The schemes that a format can hold, by how their names begin.
-_HOLDS = {Format.gptq: "int", Format.gptq_v2: "int", Format.qqq: "qqq"}
+_HOLDS = {Format.gptq: "int", Format.gptq_v2: "int", Format.mxfp4: "mxfp4", Format.qqq: "qqq"}
 
 
 def quantize(
@@ -43,7 +44,8 @@ def quantize(
     field: text.FieldOption = "text",
     smooth: Annotated[bool, typer.Option(help="For W4A8, let calibration smooth the activations.")] = True,
     format: Annotated[
-        Format | None, typer.Option(show_default="qqq for the qqq schemes, or else compressed-tensors")
+        Format | None,
+        typer.Option(show_default="qqq or mxfp4 for a model that is all theirs, or else compressed-tensors"),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint in OUT.")] = False,
     dtype: Annotated[

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +14,7 @@ from qops.formats.groups import check_group_index, group_count, read_grouping, s
 from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, WEIGHT_TYPES, PlainWeight, Scheme, expect
 
 ALL_CHANNELS = -1
+Peers = Collection[tuple[int, int]]  # K and the group size of weights that a reader needs to be alike
 _SCALE_DTYPES = {"nvfp4": (torch.float8_e4m3fn,), "mxfp4": (torch.uint8,)}
 _EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _FP8_BLOCK, _MX_GROUP = 128, 32
@@ -33,6 +34,7 @@ class Encoding:
     # The format's reader refuses a short last group, so such a weight's scales are repeated over smaller
     # groups that divide K. This is the size that they came from.
     true_group_size: int | None = None
+    or_smaller: bool = False  # it is the largest among weights that must share one encoding, as experts must
     # Beyond the format: `weight_offset`, `weight_channel_scale`, or more groups than the size accounts for.
     extended: bool = False
     activations: str | None = None
@@ -70,6 +72,8 @@ def read_compressed(
 
     if encoding.true_group_size:
         size, step = encoding.true_group_size, encoding.true_group_size // size
+        while encoding.or_smaller and step % 2 == 0 and not all(_repeats(t, step) for t in (scales, zeros)):
+            size, step = size // 2, step // 2
         scales = _without_repeats("weight_scale", scales, step)
         zeros = None if zeros is None else _without_repeats("weight_zero_point", zeros, step)
     if name in _SCALE_DTYPES:
@@ -141,20 +145,28 @@ def _per_channel(
     return table if channels == 1 else table.repeat_interleave(channels, dim=0)[:n]
 
 
+def _repeats(table: Tensor | None, step: int) -> bool:
+    return table is None or table.equal(
+        table[:, torch.arange(table.shape[1], device=table.device) // step * step]
+    )
+
+
 def _without_repeats(name: str, table: Tensor, step: int) -> Tensor:
-    distinct = table[:, ::step]
-    if not torch.equal(table, distinct[:, torch.arange(table.shape[1], device=table.device) // step]):
+    if not _repeats(table, step):
         raise ValueError(f"{name} does not repeat each value {step} times, as the config says")
-    return distinct
+    return table[:, ::step]
 
 
-def write_compressed(plain: PlainWeight) -> tuple[dict[str, Tensor], Encoding]:
-    """The inverse of `read_compressed`."""
+def write_compressed(plain: PlainWeight, peers: Peers = ()) -> tuple[dict[str, Tensor], Encoding]:
+    """The inverse of `read_compressed`. Integers get the same group size as their `peers`, if they can."""
     name, kind, (n, k) = plain.scheme.weight_type, plain.scheme.type, plain.codes.shape
     size, act_order = stored_grouping(plain)
+    sizes = [own for _, own in peers] or [PER_CHANNEL]
+    common = math.gcd(*sizes, *(inputs for inputs, _ in peers))
+    shares = kind.integer and plain.group_index is None and _FINEST_GROUP <= common < max(sizes)
     if kind.group_size:
         size, act_order = kind.group_size, plain.group_index is not None
-    elif plain.scales.shape[1] == 1 and size != k:
+    elif plain.scales.shape[1] == 1 and size != k and not shares:
         size = PER_CHANNEL
     tensors = _write_channel_scales(plain)
     if plain.offsets is not None:
@@ -167,12 +179,12 @@ def write_compressed(plain: PlainWeight) -> tuple[dict[str, Tensor], Encoding]:
     encoding = replace(encoding, activations=plain.scheme.activations)
 
     tables: dict = {"scales": plain.scales, "zeros": plain.zeros}
-    divisor = math.gcd(k, size)
+    divisor, largest = (common, max(sizes)) if shares else (math.gcd(k, size), size)
     if name == "fp8" and not (act_order or extended) and (special := _write_fp8_scales(plain, size)):
         tables["scales"], encoding = special
-    elif _FINEST_GROUP <= divisor < size and not (act_order or extended or kind.group_size):
+    elif _FINEST_GROUP <= divisor < largest and not (act_order or extended or kind.group_size):
         tables |= plain.group_columns(torch.arange(0, k, divisor, device=plain.codes.device) // size)
-        encoding = replace(encoding, group_size=divisor, true_group_size=size)
+        encoding = replace(encoding, group_size=divisor, true_group_size=largest, or_smaller=shares)
 
     if encoding.unpacked:
         tensors["weight"] = plain.codes.view(torch.int8) - kind.midpoint

@@ -111,7 +111,7 @@ def renaming(model: Any) -> Callable[[str], str]:
         return str
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    from qops.checkpoints.plan import KeyMap
+    from qops.checkpoints.key_map import KeyMap
 
     names = dict(model.named_modules(remove_duplicate=False))
     keys = functools.cache(lambda: KeyMap(model, get_model_conversion_mapping(model)))

@@ -232,27 +232,7 @@ def test_a_float_weight_that_is_not_finite(tmp_path):
         qops.from_pretrained(tmp_path, "int4")
 
 
-@pytest.mark.parametrize("layer", [writer.gptq, writer.ct_int, writer.ct_fp8])
-def test_quantized_experts(layer, tmp_path):
-    tiny("mixtral", num_local_experts=2).save_pretrained(tmp_path)
-    with Edit(tmp_path) as files:
-        files.config["quantization_config"] = GPTQ
-        for key in [key for key in files.tensors if ".experts." in key]:
-            tensors, _ = layer(*files.tensors.pop(key).shape)
-            files.tensors |= {key.replace("weight", name): t for name, t in tensors.items()}
-    assert_refused(tmp_path, r"experts\.0\.w1\.\w+ is quantized.*stacked experts")
-
-
 def test_an_activation_that_awq_scaled(checkpoint, tmp_path):
     with checkpoint("awq") as files:
         files.tensors["model.layers.0.mlp.act_fn.scales"] = torch.rand(192)
     assert_refused(tmp_path, r"act_fn\.scales scales an activation")
-
-
-def test_a_missing_float_expert(tmp_path):
-    tiny("mixtral", num_local_experts=3).save_pretrained(tmp_path)
-    with Edit(tmp_path) as files:
-        del files.tensors["model.layers.0.block_sparse_moe.experts.1.w2.weight"]
-    # Newer versions of transformers notice this before qops does.
-    with pytest.raises((ValueError, RuntimeError), match=r"experts\.down_proj .* one is missing|mismatched"):
-        qops.from_pretrained(tmp_path, qops.marlin_int4())

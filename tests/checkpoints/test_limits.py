@@ -40,7 +40,7 @@ INDEX = "model.safetensors.index.json"
 def test_a_config_that_claims_too_much(model_type, claim, message, stored, tmp_path):
     model, config = tiny(model_type), qops.marlin_int4(search=False)
     if stored == "quantized":
-        qops.quantize_(model, config, lambda _, name: not name.endswith(("experts", "lm_head")))
+        qops.quantize_(model, config)
     model.save_pretrained(tmp_path)
     with Edit(tmp_path) as files:
         files.config |= claim

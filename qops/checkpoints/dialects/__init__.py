@@ -16,6 +16,7 @@ from qops.checkpoints.dialects.fp8 import Fp8, Mxfp8
 from qops.checkpoints.dialects.gptq import Gptq, Marlin, Qqq
 from qops.checkpoints.dialects.gptq_writer import GptqWriter, QqqWriter
 from qops.checkpoints.dialects.modelopt import ModelOpt
+from qops.checkpoints.dialects.mxfp4 import Mxfp4, Mxfp4Writer
 
 FAMILIES: dict[str, type[Dialect]] = {  # by quant_method
     "gptq": Gptq,
@@ -23,6 +24,7 @@ FAMILIES: dict[str, type[Dialect]] = {  # by quant_method
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "mxfp8": Mxfp8,
+    "mxfp4": Mxfp4,
     "modelopt": ModelOpt,
     "auto-round": AutoRound,
     "marlin": Marlin,
@@ -32,6 +34,7 @@ WRITERS: dict[str, Callable[[], Writer]] = {  # by `save_pretrained`'s format
     "compressed-tensors": CompressedTensorsWriter,
     "gptq": partial(GptqWriter, "gptq"),
     "gptq_v2": partial(GptqWriter, "gptq_v2"),
+    "mxfp4": Mxfp4Writer,
     "qqq": QqqWriter,
 }
 QUANTIZED_TENSORS = frozenset().union(*(dialect.markers for dialect in FAMILIES.values()))

@@ -52,7 +52,7 @@ class Awq(Dialect):
         self.signed, self.interleave = bool(packing and not self.zero_point), packing != "order"
 
     def layer(self, names: Sequence[str], module: nn.Module, present: Collection[str]) -> LayerFormat | None:
-        if any(part in names[0] for part in self.left_out):
+        if any(f".{part}." in f".{names[0]}." for part in self.left_out):  # "gate" is no gate_proj
             return None
         # Under some transformers 5, Quark's renaming of `weight` to `qweight` hits these two as well.
         scales, zeros = ("qscales", "qqzeros") if "qscales" in present else ("scales", "qzeros")

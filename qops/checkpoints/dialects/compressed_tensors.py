@@ -20,7 +20,7 @@ from qops.checkpoints.dialects.dialect import (
     parse_block,
 )
 from qops.checkpoints.dialects.settings import words
-from qops.formats.compressed_tensors import ALL_CHANNELS, Encoding, read_compressed, write_compressed
+from qops.formats.compressed_tensors import ALL_CHANNELS, Encoding, Peers, read_compressed, write_compressed
 from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, PlainWeight
 
 _TENSORS = (
@@ -51,6 +51,7 @@ _FORMATS = {*_FORMAT_OF.values(), "int-quantized", "mxfp8-quantized", "naive-qua
 _EXTENSION, _EXTENSION_VERSION = "qops_extension", 1
 _WEIGHT_TYPE = "qops_weight_type"  # for "qqq", which the format has no words for
 _TRUE_GROUP_SIZE = "qops_group_size"  # among `observer_kwargs`, which it passes over
+_OR_SMALLER = "qops_group_size_or_smaller"  # likewise
 # The activations that qops rounds itself.
 _PER_TOKEN = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
 _GROUP_SETTINGS = words("targets weights input_activations output_activations format")
@@ -177,17 +178,23 @@ def _parse_weights(args: Mapping[str, Any]) -> Encoding:
         name = "qqq"
     if (version := args.get(_EXTENSION)) not in (None, _EXTENSION_VERSION):
         raise ValueError(f"{_EXTENSION} is {version}, and this qops reads {_EXTENSION_VERSION}: upgrade qops")
-    true_size = (args.get("observer_kwargs") or {}).get(_TRUE_GROUP_SIZE)
+    notes = args.get("observer_kwargs") or {}
+    true_size, or_smaller = notes.get(_TRUE_GROUP_SIZE), bool(notes.get(_OR_SMALLER))
     check_group_size(true_size)
     if true_size is not None and not (0 < size <= true_size and true_size % size == 0):
         raise ValueError(f"{_TRUE_GROUP_SIZE} is {true_size}, which is no multiple of group_size {size}")
     act_order = _word(args, "actorder", "") in ("group", "dynamic", "true") and size != PER_CHANNEL
-    return Encoding(name, size, channels, symmetric, act_order, true_size, version is not None)
+    return Encoding(name, size, channels, symmetric, act_order, true_size, or_smaller, version is not None)
 
 
 class CompressedTensorsWriter(Writer):
-    def add(self, names: Sequence[str], module: nn.Module, plain: PlainWeight) -> dict[str, Tensor]:
-        tensors, encoding = write_compressed(plain)
+    def add_matrix(self, name: str, module: nn.Module, plain: PlainWeight, peers: Peers) -> dict[str, Tensor]:
+        return self.add([name], module, plain, peers)
+
+    def add(
+        self, names: Sequence[str], module: nn.Module, plain: PlainWeight, peers: Peers = ()
+    ) -> dict[str, Tensor]:
+        tensors, encoding = write_compressed(plain, peers)
         # compressed-tensors passes over other classes, and would leave their weights random.
         if not isinstance(module, nn.Linear):
             encoding = replace(encoding, extended=True)
@@ -196,13 +203,19 @@ class CompressedTensorsWriter(Writer):
 
     def config(self, float_layers: Sequence[str], others: Sequence[str], head: str | None) -> dict[str, Any]:
         layers: dict[Encoding, list[str]] = defaultdict(list)
-        for name, encoding in self.schemes.items():
+        named, experts = self.abridged()
+        for name, encoding in named.items():
             layers[encoding].append(name)
         # The commonest scheme comes last and is the default for the class. vLLM finds a head by name alone.
-        ranked = sorted(layers.items(), key=lambda item: len(item[1]))
+        ranked = sorted(({e: [] for e in experts.values()} | layers).items(), key=lambda item: len(item[1]))
+        # transformers takes the experts' scheme from the first group that has a pattern for them.
+        patterns: dict[Encoding, list[str]] = defaultdict(list)
+        for pattern, encoding in experts.items() if len(ranked) > 1 else ():
+            patterns[encoding].append(rf"re:{pattern}\.\d+\.\w+$")
         groups = {
             f"group_{i}": {
-                "targets": names if i < len(ranked) - 1 else [*[head] * (head in names), "Linear"],
+                "targets": patterns[encoding]
+                + (names if i < len(ranked) - 1 else [*[head] * (head in names), "Linear"]),
                 "weights": _weight_args(encoding),
                 "input_activations": _activation_args(encoding),
                 "output_activations": None,
@@ -210,13 +223,14 @@ class CompressedTensorsWriter(Writer):
             }
             for i, (encoding, names) in enumerate(ranked)
         }
-        formats = {_written_format(encoding) for encoding in layers}
+        formats = {_written_format(encoding) for encoding, _ in ranked}
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": groups,
             "ignore": [*float_layers, *(f"re:{pattern}" for pattern in others)],
+            **(readers.STOPS_COMPRESSED if self.stops_transformers else {}),
         }
 
 
@@ -255,6 +269,8 @@ def _weight_args(encoding: Encoding) -> dict[str, Any]:
         args["actorder"] = "group"
     if encoding.true_group_size:
         args["observer_kwargs"] = {_TRUE_GROUP_SIZE: encoding.true_group_size}
+    if encoding.or_smaller:
+        args["observer_kwargs"][_OR_SMALLER] = True
     if encoding.extended:
         args[_EXTENSION] = _EXTENSION_VERSION
     return args

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import abc
+import re
 import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from qops.checkpoints.dialects.settings import CACHE, CACHE_DETAILS, HISTORY, ROTATIONS, SPELLINGS
+from qops.formats.compressed_tensors import Peers
 from qops.limits import MAX_FEATURES
-from qops.scheme import PlainWeight
+from qops.scheme import PlainWeight, scale_values
 
 _EVERYWHERE = HISTORY | CACHE | CACHE_DETAILS | {other for others in SPELLINGS.values() for other in others}
 
@@ -25,6 +28,22 @@ class LayerFormat:
     read: Callable[[Mapping[str, Tensor], int, int], PlainWeight]  # from its tensors by name, N and K
     optional: tuple[str, ...] = ()  # those that it reads if they are there, or knows to be harmless
     scales_follow_model: bool = False  # float16 scales stand for bfloat16 ones in a bfloat16 model
+
+    def decode(self, tensors: Mapping[str, Tensor], n: int, k: int, dtype: torch.dtype) -> PlainWeight:
+        """The [n, k] weight that `tensors` hold, checked, for a model of `dtype`."""
+        plain = self.read(tensors, n, k)
+        if plain.codes.shape != (n, k):
+            raise ValueError(
+                f"{self.required[0]} holds a weight of shape {list(plain.codes.shape)}, "
+                f"but the model's config makes it {[n, k]}"
+            )
+        tables = scale_values(plain.scheme.weight_type, plain.scales), plain.offsets, plain.channel_scales
+        if not all(t is None or t.isfinite().all() for t in tables):
+            names = [name for name in self.required if name == "s" or "scale" in name]
+            raise ValueError(f"{' or '.join(names)} gives scales that are not finite")
+        if self.scales_follow_model and (plain.scales.dtype, dtype) == (torch.half, torch.bfloat16):
+            return replace(plain, scales=plain.scales.bfloat16())
+        return plain
 
 
 class Dialect(abc.ABC):
@@ -66,13 +85,21 @@ class Dialect(abc.ABC):
 class Writer(abc.ABC):
     """Turns a model's weights into tensors, one by one, and then says what its config must be."""
 
+    stacks_experts: ClassVar[bool] = False  # and else it has each matrix of each expert as a linear layer
+
     def __init__(self) -> None:
+        self.experts: dict[str, list[str]] = {}  # the names of each layer's matrices, by the layer's
+        self.stops_transformers = False  # whether that would load the experts wrongly, and say nothing
         self.schemes: dict[str, Any] = {}  # by layer: what the config will say of it
         self.objections: dict[str, str] = {}  # what another reader will do with the file: the first layer
 
     @abc.abstractmethod
     def add(self, names: Sequence[str], module: nn.Module, plain: PlainWeight) -> dict[str, Tensor]:
         """The tensors of the layer that goes by `names`. Refuses a weight that the format cannot hold."""
+
+    def add_matrix(self, name: str, module: nn.Module, plain: PlainWeight, peers: Peers) -> dict[str, Tensor]:
+        """`add` for one matrix of an expert. Its `peers` are its layer's two stacks."""
+        return self.add([name], module, plain)
 
     @abc.abstractmethod
     def config(self, float_layers: Sequence[str], others: Sequence[str], head: str | None) -> dict[str, Any]:
@@ -81,10 +108,28 @@ class Writer(abc.ABC):
         `others` are regular expressions, for float modules that only the engines take for linear layers.
         """
 
+    def abridged(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """`schemes` by name, less the layers whose experts are all alike; and theirs, by pattern."""
+        kinds = {layer: {self.schemes[name] for name in names} for layer, names in self.experts.items()}
+        alike = {layer: next(iter(own)) for layer, own in kinds.items() if len(own) == 1}
+        covered = {name for layer in alike for name in self.experts[layer]}
+        named = {name: scheme for name, scheme in self.schemes.items() if name not in covered}
+        if len(set().union(*kinds.values())) == 1:
+            return named, {rf".*\.{layer.rpartition('.')[2]}": scheme for layer, scheme in alike.items()}
+        return named, {under_any_prefix(layer, kinds): scheme for layer, scheme in alike.items()}
+
     def record(self, names: Sequence[str], scheme: Hashable, objections: Collection[str]) -> None:
         self.schemes |= dict.fromkeys(names, scheme)
         for objection in objections:
             self.objections.setdefault(objection, names[0])
+
+
+def under_any_prefix(name: str, others: Collection[str]) -> str:
+    """A regular expression for a module, and none of `others`. The engines rename what precedes its block."""
+    tail = re.search(r"\.\w+\.\d+\..*", name)
+    if tail is None or any(other != name and other.endswith(tail[0]) for other in others):
+        return re.escape(name)
+    return f".*{re.escape(tail[0])}"
 
 
 def check_bits(bits: Any, widths: Sequence[int] = (4, 8)) -> None:

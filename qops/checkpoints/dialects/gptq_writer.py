@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from qops.checkpoints.dialects import readers
 from qops.checkpoints.dialects.dialect import Writer
+from qops.formats.compressed_tensors import Peers
 from qops.formats.gptq import write_gptq
 from qops.formats.groups import stored_grouping
 from qops.formats.qqq import write_qqq
@@ -46,9 +48,18 @@ class GptqWriter(Writer):
         self.record(names, tuple(settings.items()), readers.gptq_objections(settings, self.format))
         return tensors
 
+    def add_matrix(self, name: str, module: nn.Module, plain: PlainWeight, peers: Peers) -> dict[str, Tensor]:
+        """The engines have one group size for a layer's experts, so larger groups repeat their scales."""
+        size = min(own for _, own in peers)
+        if plain.group_index is None and PER_CHANNEL != size < plain.scheme.group_size:
+            scheme = replace(plain.scheme, group_size=size)
+            plain = replace(plain, scheme=scheme, **plain.group_columns(plain.input_groups()[::size]))
+        return self.add([name], module, plain)
+
     def config(self, float_layers: Sequence[str], others: Sequence[str], head: str | None) -> dict[str, Any]:
         ((commonest, _),) = Counter(self.schemes.values()).most_common(1)
-        schemes = dict.fromkeys(name for name in float_layers if name != head) | self.schemes
+        named, experts = self.abridged()
+        schemes = dict.fromkeys(name for name in float_layers if name != head) | named
         # The engines match a rule against the layer that they fuse, and not against its parts.
         for fused, parts in fused_layers(schemes).items():
             if len({schemes[part] for part in parts}) == 1:
@@ -59,6 +70,7 @@ class GptqWriter(Writer):
             if scheme != commonest
         }
         dynamic |= {f"-:{pattern}": {} for pattern in others}
+        dynamic |= {rf"+:{each}(\..*)?$": dict(own) for each, own in experts.items() if own != commonest}
         config = {
             "quant_method": "gptq",
             "checkpoint_format": self.format,
@@ -74,6 +86,8 @@ class GptqWriter(Writer):
         Left to itself it takes the linear layers within the blocks, no more and no fewer, and makes up the
         tensors that it then misses. An empty prefix lets the list reach beyond the blocks.
         """
+        if self.stops_transformers:
+            return readers.STOPS_GPTQ_EXPERTS
         if odd := [name for name, scheme in self.schemes.items() if scheme != commonest]:
             self.objections["transformers refuses GPTQ layers whose schemes differ"] = odd[0]
             return readers.STOPS_GPTQ

@@ -6,6 +6,7 @@ The rules are those of transformers 5.27, compressed-tensors 0.21, GPTQModel 7.7
 from __future__ import annotations
 
 import copy
+import enum
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -18,9 +19,13 @@ from qops.quantize.siblings import fused_layers
 from qops.scheme import PER_CHANNEL
 
 # Settings at which transformers raises an error, and which other readers pass over. It quotes a dataset
-# that it does not know. For a method that it does not know, only the contradiction is seen at all.
+# that it does not know, and a ratio that is no number. For a method that it does not know, only the
+# contradiction is seen at all.
 STOPS_GPTQ = {"dataset": "mixed schemes, which transformers cannot read: open them with qops or GPTQModel"}
+STOPS_GPTQ_EXPERTS = {"dataset": "experts, which transformers cannot read: open them with qops or GPTQModel"}
+STOPS_COMPRESSED = {"global_compression_ratio": "transformers misreads these experts: use qops"}
 STOPS_QQQ = {"load_in_4bit": True, "load_in_8bit": True}
+FLOAT_STACKS = "vLLM and SGLang refuse this architecture's float experts in compressed-tensors"
 _ALL = "transformers, vLLM and SGLang refuse"
 _MARLIN_GROUPS = (PER_CHANNEL, 32, 64, 128)
 
@@ -63,6 +68,47 @@ def compressed_objections(encoding: Encoding, k: int) -> list[str]:
         "SGLang refuses W4A8": encoding.activations,
         "vLLM refuses FP8 activations, unless the groups are of 128":
             encoding.activations == "fp8" and size != 128,
+    })  # fmt: skip
+
+
+class Route(enum.Enum):
+    """What transformers does with an architecture's experts, where a file has their matrices one by one."""
+
+    STACKS = enum.auto()
+    KEEPS_APART = enum.auto()
+    NONE = enum.auto()
+
+
+def stacking_objections(schemes: Collection[Any], route: Route) -> tuple[list[str], bool]:
+    """transformers', to the schemes of all experts' matrices, and whether it must be made to refuse."""
+    encodings = [scheme for scheme in schemes if isinstance(scheme, Encoding)]
+    if route is Route.NONE or not encodings:
+        what = "this architecture's experts in compressed-tensors" if encodings else "experts in this format"
+        return [f"transformers refuses {what}"], True
+    if route is Route.KEEPS_APART:
+        return [], False
+    misread = _that_hold({
+        "transformers refuses experts whose schemes differ": len(schemes) > 1,
+        "transformers refuses NVFP4 experts": any(each.weight_type == "nvfp4" for each in encodings),
+        "transformers refuses experts in MXFP8": any(each.byte_scales for each in encodings),
+    })  # fmt: skip
+    return misread + _that_hold({
+        "transformers refuses experts with zero points, and takes symmetric=True":
+            not all(each.symmetric for each in encodings),
+        "transformers refuses experts with FP8 in blocks or groups":
+            any(each.weight_type == "fp8" and each.group_size != PER_CHANNEL for each in encodings),
+    }), bool(misread)  # fmt: skip
+
+
+def experts_objections(schemes: Collection[Any], is_gpt_oss: bool) -> list[str]:
+    """The engines', to the schemes of one layer's matrices."""
+    encodings = (scheme for scheme in schemes if isinstance(scheme, Encoding))
+    return _that_hold({
+        "vLLM and SGLang refuse a layer's experts, unless all three projections are quantized alike":
+            len(schemes) > 1,
+        "vLLM and SGLang refuse weight-only FP8 in experts":
+            any(each.weight_type == "fp8" and not each.byte_scales for each in encodings),
+        "vLLM and SGLang refuse gpt-oss, unless its experts are MXFP4 and all else is float": is_gpt_oss,
     })  # fmt: skip
 
 
