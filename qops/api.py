@@ -31,8 +31,8 @@ def quantize_(
     names shares its quantized weight. If this raises `ValueError` or `TypeError`, the model is as it was.
 
     `calibration` gives inputs for the model, each a tensor, a tuple of arguments or a dict of keywords. GPTQ
-    then rounds the weights so as to keep the layers' outputs on that data. Whatever stops it, an interrupt
-    too, leaves the model as it was.
+    then rounds the weights so as to keep the layers' outputs on that data. With "self", a causal language
+    model writes that data itself. Whatever stops it, an interrupt too, leaves the model as it was.
 
     `device` does the work for a model that it cannot hold: one layer or block at a time goes there, and the
     model stays where it is. If accelerate has offloaded the model, the default is the device that runs it.

@@ -15,6 +15,8 @@ import qops
 from qops.cli import options, text
 from qops.quantize.configs import Config
 from qops.quantize.layers import Configs
+from qops.quantize.model import model_bytes
+from qops.quantize.sampling import SELF
 
 
 class Format(enum.Enum):
@@ -27,6 +29,7 @@ class Format(enum.Enum):
 
 # The schemes that a format can hold, by how their names begin.
 _HOLDS = {Format.gptq: "int", Format.gptq_v2: "int", Format.mxfp4: "mxfp4", Format.qqq: "qqq"}
+_ROOM = 0.7  # the share of a GPU's free memory that a float model may take, and leave enough to calibrate
 
 
 def quantize(
@@ -38,7 +41,10 @@ def quantize(
     skip: Annotated[
         list[str] | None, typer.Option(help="A pattern of layers to leave in float. Repeat it for more.")
     ] = None,
-    calibration: Annotated[Path | None, typer.Option(help="A text or .jsonl file to calibrate on.")] = None,
+    calibration: Annotated[
+        str | None,
+        typer.Option(help="A text or .jsonl file to calibrate on, or self for text that the model writes."),
+    ] = None,
     tokens: Annotated[int, typer.Option(min=2, help="The most tokens to take from that file.")] = 262_144,
     window: text.WindowOption = None,
     field: text.FieldOption = "text",
@@ -69,14 +75,14 @@ def quantize(
     configs = None if converts else _configs(scheme or "int4", group_size, head, smooth, format)
     if configs is not None and skip:
         configs = dict.fromkeys(skip) | ({"*": configs} if isinstance(configs, Config) else dict(configs))
-    batches = []
-    if calibration is not None:
+    batches, text_file = [], None if calibration is None or calibration == SELF else Path(calibration)
+    if text_file is not None:
         tokenizer, window = text.tokenizer_of(model), text.window_for(read_config(model), window)
-        batches = text.read_windows(calibration, field, tokenizer, window, tokens)
+        batches = text.read_windows(text_file, field, tokenizer, window, tokens)
 
     try:
-        with replacing(out, overwrite, model, calibration) as folder:
-            if configs is not None and batches:
+        with replacing(out, overwrite, model, text_file) as folder:
+            if configs is not None and calibration is not None:
                 network = options.load_as_it_is(model, dtype=float_type)
                 _calibrate(network, configs, batches, target)
             else:
@@ -111,20 +117,24 @@ def _configs(
 
 
 def _calibrate(model: Any, configs: Configs, batches: list[Tensor], device: torch.device) -> None:
+    """With no batches, the model writes its own."""
     if model.main_input_name != "input_ids":
         raise ValueError(
             f"{type(model).__name__} takes {model.main_input_name}, and --calibration gives text: "
             "pass such inputs to qops.quantize_(..., calibration=)"
         )
     keys = ("input_ids", "decoder_input_ids")[: 1 + model.config.is_encoder_decoder]
-    print(f"Calibrating on {sum(batch.numel() for batch in batches):,} tokens.", file=sys.stderr)
+    if batches:
+        print(f"Calibrating on {sum(batch.numel() for batch in batches):,} tokens.", file=sys.stderr)
+    elif device.type == "cuda" and model_bytes(model) < _ROOM * torch.cuda.mem_get_info(device)[0]:
+        model.to(device)  # or every block would travel there for each token that it writes
     # Most CPUs multiply bfloat16 slowly. Float32 holds it exactly, and gets bfloat16 scales too.
     widens = device.type == "cpu" and model.dtype == torch.bfloat16
     dtypes = {name: w.dtype for name, w in model.named_parameters()} if widens else {}
     for name in dtypes:
         _cast(model, name, torch.float32)
     report = qops.quantize_(
-        model, configs, calibration=[dict.fromkeys(keys, ids) for ids in batches], device=device
+        model, configs, calibration=[dict.fromkeys(keys, ids) for ids in batches] or SELF, device=device
     )
     for name, dtype in dtypes.items():
         _cast(model, name, dtype)

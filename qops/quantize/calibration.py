@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qops.backends.switch import Switch
-from qops.quantize import gptq
+from qops.quantize import gptq, sampling
 from qops.quantize.batches import read_batches
 from qops.quantize.edits import Edits, commit, trying
 from qops.quantize.experts.calibration import Routed, Starved
@@ -41,10 +41,11 @@ def calibrate(
     ferry: Ferry, layers: Sequence[Layer], data: Iterable[Any], advance: Callable[[int], object]
 ) -> tuple[dict[str, bool], dict[str, str]]:
     """Quantizes `layers`. Gives, by name, whether a layer was smoothed too, and where data fell short."""
-    model, batches = ferry.model, read_batches(data, ferry.device)
+    model = ferry.model
     for layer in layers:
         if layer.weight.is_meta and not ferry.homes.is_offloaded(layer.slots[0]):
             raise ValueError(f"layer {layer.name!r} is on the meta device, and calibration has to run it")
+    batches = read_batches(_own_text(ferry, layers, data) if isinstance(data, str) else data, ferry.device)
     job = _Job(Replay(model, batches, find_blocks(model, layers)), ferry, layers, advance)
     try:
         with _evaluating(model), ferry.running():
@@ -67,6 +68,16 @@ def calibrate(
     return job.smoothed, {
         layer.name: str(job.notes[layer.name]) for layer in layers if layer.name in job.notes
     }
+
+
+def _own_text(ferry: Ferry, layers: Sequence[Layer], name: str) -> list[Tensor]:
+    if name != sampling.SELF:
+        raise TypeError(
+            f'calibration must be "{sampling.SELF}" or tokenized inputs, got the str {name!r:.40}'
+        )
+    sampling.check_can_write(ferry.model)
+    with _evaluating(ferry.model), ferry.running():
+        return sampling.write_text(ferry.model, sampling.text_shape(ferry.model, layers), ferry.device)
 
 
 def _force_eager(forced: bool) -> None:

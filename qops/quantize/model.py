@@ -18,12 +18,14 @@ from qops.quantize.ferry import Ferry
 from qops.quantize.layers import Configs, Filter, Layer, Stack, choose
 from qops.quantize.offload import Homes, slots
 from qops.quantize.report import Report
+from qops.quantize.sampling import can_write
 from qops.quantize.siblings import share_global_scales
 from qops.quantize.targets import WeightOnly
 from qops.scheme import PER_CHANNEL
 from qops.tensor import MarlinQTensor
 
 _SECONDS_BEFORE_PROGRESS = 2
+_ADVICE = 'For a better model of the same size, pass calibration="self". It needs no data.'
 
 
 def quantize_model(
@@ -77,7 +79,8 @@ def quantize_model(
         for name in layer.modules
     }
     sizes = {name: _bytes(w) for name, w in _weights(model).items() if name in quantized or name in skipped}
-    return Report(quantized, skipped, sizes, bytes_before, model_bytes(model), notes)
+    could_gain = calibration is None and can_write(model) and any(_bits(each.weight) < 8 for each in layers)
+    return Report(quantized, skipped, sizes, bytes_before, model_bytes(model), notes, _ADVICE * could_gain)
 
 
 def _round(
@@ -133,6 +136,11 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     """Parameters by the names that a report gives them."""
     parameters = model.named_parameters(remove_duplicate=False)
     return {f".{name}".removesuffix(".weight")[1:]: w for name, w in parameters}
+
+
+def _bits(w: Tensor) -> int:
+    assert isinstance(w, MarlinQTensor)
+    return w.scheme.type.bits
 
 
 def _describe(layer: Layer) -> str:

@@ -21,6 +21,7 @@ class Report:
     notes: dict[str, str] = field(
         default_factory=dict
     )  # the layers for which the calibration data fell short
+    _advice: str = ""  # a last line
 
     def __repr__(self) -> str:
         count, change = len(self.quantized), f"{_size(self.bytes_before)} -> {_size(self.bytes_after)}"
@@ -29,7 +30,7 @@ class Report:
             lines += ["Left alone:", *self._rows(self.skipped)]
         if self.notes:
             lines += ["Calibration:", *self._rows(self.notes)]
-        return "\n".join(lines)
+        return "\n".join(filter(None, [*lines, self._advice]))
 
     def _rows(self, notes: dict[str, str]) -> list[str]:
         """One row for the weights that have the same note, and names that differ only in their numbers."""

@@ -39,6 +39,14 @@ def test_it_calibrates_and_keeps_the_dtype(quantize, folder, prose, tmp_path, sc
     assert qops.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
 
 
+def test_a_model_calibrates_itself_with_no_tokenizer(quantize, folder, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.save_pretrained(tmp_path / "bare")
+    quantize(tmp_path / "bare", tmp_path / "out", "--calibration", "self", "--dtype", "float32")
+    qops.quantize_(model.float(), qops.marlin_int4(), calibration="self")
+    assert same_weights(qops.from_pretrained(tmp_path / "out"), model)
+
+
 def test_smoothing_can_be_turned_off(quantize, folder, prose, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     gains = model.model.layers[0].input_layernorm.weight.data

@@ -73,7 +73,8 @@ Quantized 18 layers: 548kB -> 138kB
 Left alone:
   model.embed_tokens            25.6kB  an embedding
   model.layers.{0-2}.mlp.gate   3.07kB  a router of experts
-  lm_head                       25.6kB  the model's head; a pattern or filter_fn can ask for it""",
+  lm_head                       25.6kB  the model's head; a pattern or filter_fn can ask for it
+For a better model of the same size, pass calibration="self". It needs no data.""",
     )
 
 
