@@ -46,8 +46,8 @@ def _force(name: str | None) -> None:
 def batch_invariant() -> Iterator[None]:
     """Makes the bits of a row's result independent of the other rows, of their number and of its place.
 
-    It holds for the GEMM and LoRA ops in the whole process, while any such block is open, and costs speed at
-    small batches. Compiled code follows it; a captured CUDA graph keeps the mode in which it was captured.
+    It holds for the GEMM, experts and LoRA ops in the whole process, while any such block is open, and costs
+    speed at small batches. Compiled code follows it; a CUDA graph keeps the mode in which it was captured.
     """
     with _invariance.set(True):
         yield
@@ -164,7 +164,7 @@ def lora_backend(device: torch.device) -> ModuleType:
 
 def experts_backend(device: torch.device) -> ModuleType:
     """The module for a block of experts that the CUDA library did not take."""
-    return importlib.import_module("qops.backends.experts_reference")
+    return _triton_or_plain(device, _forced, "experts")
 
 
 @functools.cache

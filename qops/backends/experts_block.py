@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qops.backends import invariance
 from qops.layout import PackedWeight
 
 _gelu_backward = torch.ops.aten.gelu_backward
@@ -47,7 +48,7 @@ class Block(NamedTuple):
     weight_input: bool
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def num_experts(self) -> int:
         return self.down.extent.shape[0]
 
     @property
@@ -68,6 +69,9 @@ class Block(NamedTuple):
 
     def hidden(self, sums: Tensor) -> Tensor:
         """[rows, I] from the results of `gate_up`."""
+        if invariance.required and sums.is_cpu and len(sums) > 1:
+            # The last elements of a tensor take scalar code, whose exponential rounds in another way.
+            return torch.cat([self.hidden(row) for row in sums.split(1)])
         gate, up = self._factors(sums)
         gate = ACTIVATIONS[self.activation][0](gate, self.alpha)
         return gate * up if self.is_gated else gate

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qops.backends import dispatch, invariance
+from qops.backends import dispatch
 from qops.backends.experts_block import Block
 from qops.layout import PackedWeight
 
@@ -25,13 +25,13 @@ def sort_rows(ids: Tensor, count: int) -> tuple[Tensor, dict[int, int]]:
 
 
 def _grouped(x: Tensor, w: PackedWeight, sizes: dict[int, int]) -> Tensor:
-    linear = torch.ops._qops.linear.default
-    parts = zip(sizes, x.split(list(sizes.values())), strict=True)
-    return torch.cat([linear(rows, *w.expert(expert), None, None) for expert, rows in parts])
+    linear, parts = torch.ops.qops.linear.default, zip(sizes, x.split(list(sizes.values())), strict=True)
+    with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd would cost more than a small expert
+        return torch.cat([linear(rows, *w.expert(expert), None, None) for expert, rows in parts])
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Block) -> Tensor:
-    (tokens, slots), (rows, sizes) = ids.shape, sort_rows(ids, block.count)
+    (tokens, slots), (rows, sizes) = ids.shape, sort_rows(ids, block.num_experts)
     if not sizes:
         return torch.zeros_like(x, memory_format=torch.contiguous_format)
     expert_of_row, weight_of_row = ids.flatten()[rows], weights.flatten()[rows, None].float()
@@ -41,10 +41,8 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Block) -> Tensor:
         sums *= weight_of_row
     if block.gate_up_bias is not None:
         sums += block.gate_up_bias[expert_of_row]
-    # The last elements of a tensor take scalar code, whose exponential rounds in another way.
-    hidden = torch.cat(list(map(block.hidden, sums.split(1)))) if invariance.required else block.hidden(sums)
 
-    results = _grouped(hidden.to(x.dtype).float(), block.down, sizes)
+    results = _grouped(block.hidden(sums).to(x.dtype).float(), block.down, sizes)
     if block.down_bias is not None:
         results += block.down_bias[expert_of_row]
     if not block.weight_input:
@@ -58,7 +56,10 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Block) -> Tensor:
 
 def gradients(grad_y: Tensor, x: Tensor, ids: Tensor, weights: Tensor, block: Block) -> list[Tensor]:
     """Those of x, the weights and each bias that exists. One expert at a time is decoded, and runs again."""
-    (rows, sizes), decode = sort_rows(ids, block.count), dispatch.dequantize_backend(x.device).dequantize
+    (rows, sizes), decode = (
+        sort_rows(ids, block.num_experts),
+        dispatch.dequantize_backend(x.device).dequantize,
+    )
     inputs = x, weights.flatten(), block.gate_up_bias, block.down_bias
     totals = [x.new_zeros(() if t is None else t.shape, dtype=torch.float32) for t in inputs]
     grad_x, grad_weights, grad_gate_up_bias, grad_down_bias = totals

@@ -19,6 +19,7 @@ from qops.ops.define import announce_trace, define, explain
 from qops.ops.weight_only import WEIGHT
 from qops.scheme import FLOAT_DTYPES, expect
 
+_PASS_ELEMENTS = 1 << 26  # of a float32 intermediate. A long prompt takes several passes
 _FIELDS = len(PackedWeight._fields)
 _LAYERS = ", ".join(
     re.sub(r"(\w+)(?=,|$)", rf"{layer}_\1", f"{WEIGHT}, Tensor? bias") for layer in ("gate_up", "down")
@@ -48,8 +49,9 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Block) -> Tensor:
 
 def _checked(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Block:
     """The arguments after the routing, once all are known to fit together."""
-    for name, t in ("x", x), ("topk_ids", ids), ("topk_weights", weights):
-        if not isinstance(t, Tensor):
+    for name, t in zip(_NAMES, (x, ids, weights, *rest), strict=True):
+        is_tensor = name.startswith("topk") or (name.endswith("bias") and t is not None)
+        if is_tensor and not isinstance(t, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(t).__name__}")
     gate_up, down = PackedWeight(*rest[:_FIELDS]), PackedWeight(*rest[_FIELDS + 1 : 2 * _FIELDS + 1])
     block = Block(gate_up, rest[_FIELDS], down, *rest[2 * _FIELDS + 1 :])
@@ -90,12 +92,15 @@ def _as_matrices(*tensors: Tensor) -> list[Tensor]:
 
 def _experts_in_python(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
     block = _checked(x, ids, weights, *rest)
-    if x.numel() * ids.numel() * block.count == 0:
+    if x.numel() * ids.numel() * block.num_experts == 0:
         return x.new_zeros(x.shape)
     # An expert of no width leaves only its bias, which is not worth a kernel's attention.
     backend = dispatch.experts_backend(x.device) if block.width else experts_reference
+    tokens = max(_PASS_ELEMENTS // (ids.shape[-1] * max(block.gate_up.extent.shape[1:3])), 1)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        return backend.experts(*_as_matrices(x, ids, weights), block).view(x.shape).detach()
+        passes = zip(*(t.split(tokens) for t in _as_matrices(x, ids, weights)), strict=True)
+        y, *others = (backend.experts(*operands, block) for operands in passes)
+        return (torch.cat([y, *others]) if others else y).view(x.shape).detach()
 
 
 def _experts_fake(x: Tensor, *rest: Any) -> Tensor:

@@ -20,7 +20,7 @@ from qops.tensor.core import HANDLERS, MarlinQTensor
 
 def _encode(w: Tensor) -> Tensor:
     file = io.BytesIO()
-    torch.save(w.detach(), file)
+    torch.save(w.detach().clone(), file)  # a view of some experts would bring the whole stack along
     return torch.frombuffer(file.getbuffer(), dtype=torch.uint8).to(w.device)
 
 

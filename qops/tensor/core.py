@@ -72,6 +72,7 @@ class MarlinQTensor(Tensor):
     scheme: Scheme
     transposed: bool
     is_slice: bool  # a copy that PyTorch takes for a view, so that a write to it must be refused
+    is_expert = False  # a view of one matrix in a stack
     is_blank: bool  # fresh from `empty_like`, so that a scatter may give it other parts
 
     @staticmethod

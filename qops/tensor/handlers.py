@@ -36,7 +36,15 @@ def _view(
     is_slice = is_copy or (w.is_slice and not isinstance(w, nn.Parameter))
     # Autograd gives a view its base's version counter, which an inference tensor cannot take.
     with torch.inference_mode(w.is_inference()):
-        return MarlinQTensor(packed or w.packed, w.scheme, w.transposed != transpose, is_slice)
+        view = MarlinQTensor(packed or w.packed, w.scheme, w.transposed != transpose, is_slice)
+    view.is_expert = w.is_expert or view.ndim < w.ndim
+    return view
+
+
+def _experts_at(w: MarlinQTensor, index: int | slice | Tensor) -> PackedWeight:
+    # A view that is made down here would get a version counter of its own, and hide writes from autograd.
+    with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False):
+        return w.packed.map(lambda t: t[index].contiguous())
 
 
 def _transpose(w: MarlinQTensor, first: int, second: int) -> MarlinQTensor:
@@ -63,7 +71,7 @@ def _reshape(w: MarlinQTensor, shape: list[int]) -> MarlinQTensor:
 
 def _cut(w: MarlinQTensor, dim: int, index: slice | Tensor) -> PackedWeight:
     if axis(w.ndim, dim) == EXPERTS:
-        return w.packed.map(lambda t: t[index].contiguous())
+        return _experts_at(w, index)
     take = cuts.take_channels if (axis(w.ndim, dim) == -1) == w.transposed else cuts.take_inputs
     return _each_matrix(w, lambda matrix: take(matrix, w.scheme, index))
 
@@ -81,7 +89,7 @@ def _select(w: MarlinQTensor, dim: int, index: int) -> MarlinQTensor:
         raise unsupported("picking a single row or column")
     if not -len(w) <= index < len(w):
         raise IndexError(f"there is no expert {index} in a stack of {len(w)}")
-    return _view(w, packed=w.packed.expert(index))
+    return _view(w, packed=_experts_at(w, index))
 
 
 def _unbind(w: MarlinQTensor, dim: int = 0) -> list[MarlinQTensor]:
@@ -174,6 +182,8 @@ def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor
         raise TypeError(
             "a float tensor cannot be copied into a quantized weight: load float weights before quantize_"
         )
+    if target.is_expert:
+        source = joins.shaped_like(source, target)
     if _storage_format(source) != _storage_format(target):
         raise ValueError(
             f"cannot copy {_storage_format(source)} into {_storage_format(target)}; "

@@ -7,6 +7,7 @@ zero points at the midpoint, offsets of 0, channel scales of 1, smaller groups, 
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,7 +27,7 @@ from qops.tensor.core import EXPERTS, HANDLERS, MarlinQTensor, axis, check_weigh
 _TABLES = ("scales", "zeros", "offsets", "channel_scales")
 
 
-def with_same_tables(weights: Sequence[PackedWeight], scheme: Scheme) -> list[PackedWeight]:
+def _with_same_tables(weights: Sequence[PackedWeight], scheme: Scheme) -> list[PackedWeight]:
     """Each weight with every table that any of them has, in a dtype that holds them all."""
     dtypes = {}
     for name in _TABLES:
@@ -45,7 +46,7 @@ def with_same_tables(weights: Sequence[PackedWeight], scheme: Scheme) -> list[Pa
     return [w._replace(**{name: table(w, name) for name in dtypes}) for w in weights]
 
 
-def with_order(w: PackedWeight, scheme: Scheme, groups: int) -> PackedWeight:
+def _with_order(w: PackedWeight, scheme: Scheme, groups: int) -> PackedWeight:
     """The same weight with an `order` of that many groups. The added columns hold no input."""
     order, columns = w.order, groups * scheme.group_size
     if order is None:
@@ -69,69 +70,76 @@ def _each_part(weights: Sequence[PackedWeight], join: Callable[[str, list], Tens
 def stack(weights: Sequence[PackedWeight], scheme: Scheme) -> PackedWeight:
     """Matrices of one shape and scheme as the experts of a stack."""
     check_experts(len(weights))
-    weights = with_same_tables(weights, scheme)
+    weights = _with_same_tables(weights, scheme)
     if any(w.order is not None for w in weights):
         groups = max(len(w.scales) for w in weights)
-        weights = [with_order(w, scheme, groups) for w in weights]
+        weights = [_with_order(w, scheme, groups) for w in weights]
     return _each_part(weights, lambda _, parts: torch.stack(parts))
 
 
-def _regrouped(plain: PlainWeight, scheme: Scheme) -> PlainWeight:
-    """The weight under a scheme with groups that are no larger, to which `pack` cuts its own."""
-    if plain.scheme == scheme:
-        return plain
-    return replace(plain, scheme=scheme, group_index=plain.input_groups())
+def shaped_like(w: MarlinQTensor, expert: MarlinQTensor) -> MarlinQTensor:
+    """`w` with all that `expert` may have taken on from the others of its stack."""
+    if w.shape != expert.shape or w.scheme.weight_type != expert.scheme.weight_type or w.scheme.activations:
+        return w
+    scheme = _smallest_groups([w, expert])
+    packed, _ = _with_same_tables([_regrouped(w, scheme), expert.packed], scheme)
+    if expert.packed.order is not None and len(packed.scales) <= len(expert.packed.scales):
+        packed = _with_order(packed, scheme, len(expert.packed.scales))
+    return MarlinQTensor(packed, scheme, w.transposed)
 
 
-def _smallest_groups(schemes: Sequence[Scheme]) -> Scheme:
-    return min(schemes, key=lambda scheme: (scheme.group_size == PER_CHANNEL, scheme.group_size))
+def _regrouped(w: MarlinQTensor, scheme: Scheme) -> PackedWeight:
+    """`w` under a scheme whose groups are no larger. The pieces of a group repeat its scale."""
+    if w.scheme == scheme:
+        return w.packed
+    plain = unpack(w.packed, w.scheme)
+    if plain.group_index is None:  # then no value has to be read
+        tables = plain.group_columns(plain.input_groups()[:: scheme.group_size])
+        return pack(replace(plain, scheme=scheme, **tables), w.dtype)
+    return pack(replace(plain, scheme=scheme), w.dtype)
 
 
-def _stack_matrices(weights: Sequence[MarlinQTensor]) -> MarlinQTensor:
-    scheme = _smallest_groups([w.scheme for w in weights])
-    check_weight_only(scheme)
-    packed = [
-        w.packed if w.scheme == scheme else pack(_regrouped(unpack(w.packed, w.scheme), scheme), w.dtype)
-        for w in weights
-    ]
-    return MarlinQTensor(stack(packed, scheme), scheme, weights[0].transposed)
+def _smallest_groups(weights: Sequence[MarlinQTensor]) -> Scheme:
+    return min((w.scheme for w in weights), key=lambda s: (s.group_size == PER_CHANNEL, s.group_size))
 
 
-def _have_same_columns(weights: Sequence[MarlinQTensor]) -> bool:
-    first = weights[0].packed.order
-    if any(w.scheme != weights[0].scheme or (w.packed.order is None) != (first is None) for w in weights):
-        return False
-    # Tensors without data get the shapes of the usual case.
-    return first is None or first.is_meta or is_fake(first) or all(first.equal(w.order) for w in weights)
+def _are_equal(tensors: Sequence[Tensor | None]) -> bool:
+    """Tensors without data count as equal, which gives the shapes of the usual case."""
+    first, *others = tensors
+    if first is None or any(t is None for t in others):
+        return all(t is None for t in tensors)
+    is_blind = first.is_meta or is_fake(first)
+    return all(t is not None and t.shape == first.shape and (is_blind or t.equal(first)) for t in others)
 
 
-def _join_channels(weights: Sequence[MarlinQTensor]) -> tuple[PackedWeight, Scheme]:
-    scheme, dtype, (_, k, _) = weights[0].scheme, weights[0].dtype, weights[0].packed.extent.shape
-    packed = with_same_tables([w.packed for w in weights], scheme)
-    check_features("the weight", n := sum(len(w.extent) for w in packed), k)
-    if not _have_same_columns(weights):
-        plains = [unpack(each, w.scheme) for each, w in zip(packed, weights, strict=True)]
-        joined = _join_plain(_in_common_groups(plains))
-        return pack(joined, dtype), joined.scheme
-    order = None if packed[0].order is None else packed[0].order.clone()
-    if any(len(w.extent) % TILE_N for w in packed[:-1]):
-        whole = pack(_join_plain([cuts.unpack_columns(w, scheme) for w in packed]), dtype)
-    else:  # whole tiles move as they are
-        tiles = [w._replace(order=None) for w in packed]
-        whole = _each_part(tiles, lambda name, parts: torch.cat(parts, -1 if name in _TABLES else 0))
-    return whole._replace(extent=whole.extent.new_empty(n, k, 0), order=order), scheme
+def _cat_fields(plains: Sequence[PlainWeight], names: Sequence[str], dim: int) -> dict[str, Any]:
+    present = (name for name in names if getattr(plains[0], name) is not None)
+    return {name: torch.cat([getattr(each, name) for each in plains], dim) for name in present}
 
 
 def _join_plain(plains: Sequence[PlainWeight]) -> PlainWeight:
     """The channels of weights that have the same groups and tables."""
-    names = [name for name in ("codes", *_TABLES) if getattr(plains[0], name) is not None]
-    joined: dict[str, Any] = {name: torch.cat([getattr(each, name) for each in plains]) for name in names}
-    return replace(plains[0], **joined)
+    return replace(plains[0], **_cat_fields(plains, ("codes", *_TABLES), 0))
+
+
+def _join_channels(weights: Sequence[PackedWeight], scheme: Scheme) -> tuple[PackedWeight, Scheme]:
+    extent, order = weights[0].extent, weights[0].order
+    check_features("the weight", n := sum(len(w.extent) for w in weights), k := extent.shape[1])
+    if not _are_equal([w.order for w in weights]):
+        joined = _join_plain(_in_common_groups([unpack(w, scheme) for w in weights]))
+        return pack(joined, extent.dtype), joined.scheme
+    if any(len(w.extent) % TILE_N for w in weights[:-1]):
+        whole = pack(_join_plain([cuts.unpack_columns(w, scheme) for w in weights]), extent.dtype)
+    else:  # whole tiles move as they are
+        whole = _each_part(weights, lambda name, parts: torch.cat(parts, -1 if name in _TABLES else 0))
+    return whole._replace(
+        extent=extent.new_empty(n, k, 0), order=order if order is None else order.clone()
+    ), scheme
 
 
 def _in_common_groups(plains: Sequence[PlainWeight]) -> list[PlainWeight]:
     """The weights with groups in which two inputs meet only if they do in every weight."""
-    scheme = _smallest_groups([each.scheme for each in plains])
+    scheme = plains[0].scheme
     sources, groups = torch.stack([each.input_groups() for each in plains]).unique(dim=1, return_inverse=True)
     if sources.shape[1] > max(each.scales.shape[1] for each in plains):
         warnings.warn(
@@ -144,6 +152,26 @@ def _in_common_groups(plains: Sequence[PlainWeight]) -> list[PlainWeight]:
         replace(each, scheme=scheme, group_index=groups, **each.group_columns(source))
         for each, source in zip(plains, sources, strict=True)
     ]
+
+
+def _join_inputs(weights: Sequence[PackedWeight], scheme: Scheme) -> tuple[PackedWeight, Scheme]:
+    shared = _TABLES if scheme.group_size == PER_CHANNEL else ("channel_scales",)
+    if not all(_are_equal([getattr(w, name) for w in weights]) for name in shared):
+        raise unsupported("being joined along its inputs to a weight with other scales for whole channels")
+    plains, groups = [unpack(w, scheme) for w in weights], None
+    is_ragged = scheme.group_size != PER_CHANNEL and any(w.columns % scheme.group_size for w in weights[:-1])
+    if is_ragged or any(w.order is not None for w in weights):
+        firsts = itertools.accumulate((len(w.scales) for w in weights), initial=0)
+        groups = torch.cat([each.input_groups() + first for each, first in zip(plains, firsts, strict=False)])
+    fields = _cat_fields(plains, [name for name in ("codes", *_TABLES) if name not in shared], 1)
+    return pack(replace(plains[0], group_index=groups, **fields), weights[0].extent.dtype), scheme
+
+
+def _stack_matrices(weights: Sequence[MarlinQTensor]) -> MarlinQTensor:
+    check_weight_only(scheme := _smallest_groups(weights))
+    return MarlinQTensor(
+        stack([_regrouped(w, scheme) for w in weights], scheme), scheme, weights[0].transposed
+    )
 
 
 def _check_alike(weights: Sequence[Any], free_axis: int | None) -> None:
@@ -182,9 +210,10 @@ def _cat(weights: Sequence[MarlinQTensor], dim: int = 0) -> MarlinQTensor:
     first, along = weights[0], axis(weights[0].ndim, dim)
     _check_alike(weights, along)
     if first.ndim == 2:
-        if (along == -1) != first.transposed:
-            raise unsupported("being joined along its inputs")
-        return MarlinQTensor(*_join_channels(weights), first.transposed)
+        scheme = _smallest_groups(weights)
+        packed = _with_same_tables([_regrouped(w, scheme) for w in weights], scheme)
+        join = _join_channels if (along == -1) == first.transposed else _join_inputs
+        return MarlinQTensor(*join(packed, scheme), first.transposed)
     experts = [
         [MarlinQTensor(w.packed.expert(e), w.scheme, w.transposed) for e in range(len(w))] for w in weights
     ]

@@ -13,8 +13,10 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from qops.backends import triton as backend
-from qops.backends.triton import decode
+from qops.backends.experts_block import Block
+from qops.backends.triton import decode, experts
 from qops.layout import pack, token_width
+from tests.support.experts import random_case
 from tests.support.weights import A8_KINDS, random_plain
 
 
@@ -32,6 +34,18 @@ def compile_kernel(arch, kind, dtype, m, n=64, k=1024):
         q = x.new_empty(m, token_width(k), dtype=torch.int8)
         return compile_launch(arch, "_gemm_int8", backend.linear_a8, q, token_scales, w, bias)
     return compile_launch(arch, "_gemm", backend.linear, x, w, bias, token_scales)
+
+
+def compile_experts(arch, kind, dtype, m):
+    """`kind` is that of the weights, or "sum" for the kernel that adds up a token's slots."""
+    case = random_case("int4_g128" if kind == "sum" else kind, m, 2, 2, 64, 256, dtype)
+    x, ids, weights, gate_up, down = (
+        t.to("meta") for t in (case.x, case.ids, case.weights, case.gate_up, case.down)
+    )
+    block = Block(gate_up.packed, None, down.packed, x.new_empty(2, 64), "silu", 1.0, 7.0, 0.0, False)
+    name, other = ("_sum_slots", "_grouped_gemm") if kind == "sum" else ("_grouped_gemm", "_sum_slots")
+    with mock.patch.object(experts, other):
+        return compile_launch(arch, name, experts.experts, x, ids, weights, block)
 
 
 def compile_launch(arch, kernel_name, function, *operands):
@@ -58,4 +72,5 @@ def compile_launch(arch, kernel_name, function, *operands):
 if __name__ == "__main__":
     for case in sys.argv[1:]:
         arch, kind, dtype, m = case.split(",")
-        print(compile_kernel(int(arch), kind, getattr(torch, dtype), int(m)).metadata.shared)
+        build = compile_experts if kind.startswith("experts:") else compile_kernel
+        print(build(int(arch), kind.removeprefix("experts:"), getattr(torch, dtype), int(m)).metadata.shared)

@@ -11,6 +11,7 @@ from tests.support.weights import assert_linear, random_plain
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 NO_LIBRARY = "the build failed"
+CACHED = dispatch._module, dispatch._triton_failure, dispatch._triton_or_plain
 
 
 class Library:
@@ -36,10 +37,10 @@ def pretend(monkeypatch):
         monkeypatch.setattr(cuda, "library", lambda: library)
 
     pytest.importorskip("triton")
-    for cached in dispatch._module, dispatch._triton_failure:
+    for cached in CACHED:
         cached.cache_clear()
     yield set_up
-    for cached in dispatch._module, dispatch._triton_failure:
+    for cached in CACHED:
         cached.cache_clear()
 
 
@@ -67,6 +68,13 @@ def test_a_slower_back_end_warns_once_with_the_reason(pretend):
     with pytest.warns(UserWarning, match=f"slower triton back end.*{NO_LIBRARY}") as caught:
         modules = {dispatch.python_backend(GPU).__name__ for _ in range(3)}
     assert (modules, len(caught)) == ({"qops.backends.triton"}, 1)
+
+
+def test_experts_fall_back_with_the_same_warning(pretend):
+    pretend((9, 0), NO_LIBRARY)
+    with pytest.warns(UserWarning, match=f"slower triton back end.*{NO_LIBRARY}") as caught:
+        modules = {dispatch.experts_backend(GPU).__name__ for _ in range(3)}
+    assert (modules, len(caught)) == ({"qops.backends.triton.experts"}, 1)
 
 
 def test_an_unknown_gpu_and_a_failed_build_still_give_the_right_answer(pretend, monkeypatch):

@@ -21,6 +21,9 @@ CASES = [
     "80,tokens,bfloat16,1",
     "80,int4_act_order,bfloat16,0",
     "90,nvfp4,float16,0",
+    "80,experts:int4_act_order,bfloat16,1",
+    "90,experts:int8_offsets,float32,1024",
+    "80,experts:sum,float16,1",
 ]
 
 

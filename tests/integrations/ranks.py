@@ -26,6 +26,7 @@ import qops
 from qops.tensor import from_plain
 from tests.lora.adapters import assert_near, write
 from tests.quantize.test_model import language_model
+from tests.support.experts import random_case
 from tests.support.weights import A8_KINDS, KINDS, random_plain
 
 CASES = {}
@@ -255,6 +256,36 @@ def assert_gradients_are_averaged(mesh, model, x, output=lambda y: y):
     output(replica(x.chunk(mesh.size())[mesh.get_rank()])).square().mean().backward()
     for w, gradient in zip(trained, expected, strict=True):
         assert_near(w.grad[None], gradient[None])
+
+
+class Experts(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.gate_up, self.down = (nn.Parameter(w, requires_grad=False) for w in (block.gate_up, block.down))
+
+    def forward(self, x, ids, weights):
+        return qops.experts(x, self.gate_up, self.down, ids, weights)
+
+
+@case
+def fully_sharded_experts(mesh, folder):
+    """With 4 ranks, the last gets none."""
+    block = random_case("int4_ragged", count=5, size=200, dtype=torch.float32)
+    sharded, x = fully_shard(Experts(block), mesh=mesh, reshard_after_forward=True), block.x.requires_grad_()
+    assert sharded.down.to_local().nbytes <= block.down.nbytes * 3 / 5
+    for _ in range(2):
+        results = sharded(x, block.ids, block.weights), block.run()
+        assert torch.equal(*results)
+        assert torch.equal(*(torch.autograd.grad(y.square().sum(), x)[0] for y in results))
+
+
+@case
+def a_stack_is_distributed_along_any_axis(mesh, folder):
+    w = random_case("int4_act_order", count=4, dtype=torch.float32).gate_up
+    for dim in range(3):
+        shard = distribute_tensor(w, mesh, [Shard(dim)]).to_local()
+        assert torch.equal(shard, w.chunk(mesh.size(), dim)[mesh.get_rank()])
+        assert shard.codes.untyped_storage().nbytes() == shard.codes.nbytes
 
 
 @case

@@ -14,6 +14,7 @@ from qops.ops import a8, dequantize, linear
 from tests.backends.test_lora import forced_plan
 from tests.ops.test_many import Call, linear_many
 from tests.support.adapters import Adapters
+from tests.support.experts import OPTIONS, random_case
 from tests.support.weights import A8_KINDS, random_plain
 
 BF16 = torch.bfloat16
@@ -36,6 +37,25 @@ def gemm(loop, kind, m, n, k, **plan):
 def gate(m):
     arguments = Call("int4_g128", (328, 328), BF16, True, "cuda").draw(m)
     return lambda: linear_many(*arguments, "silu")[0]
+
+
+def experts(loop, kind, tokens, routing, options="default"):
+    case = random_case(kind, tokens, 12, 3, 328, 200, BF16, "cuda", routing, **OPTIONS[options])
+
+    def call():
+        with qops.backend(loop):
+            return case.run()
+
+    return call
+
+
+def blocks_of_experts(loop):
+    return {
+        f"{loop}, experts for one token": experts(loop, "int4_g128", 1, "uniform"),
+        f"{loop}, empty experts": experts(loop, "mxfp4", 40, "skewed", "gpt_oss"),
+        f"{loop}, every token on one expert": experts(loop, "int4_act_order", 300, "one_expert", "llama4"),
+        f"{loop}, ids without an expert": experts(loop, "int8_g32", 150, "strays", "relu2"),
+    }
 
 
 def norm(m, k):
@@ -68,6 +88,7 @@ def families():
         ),
         "norm": norm(3, 1000),
         "lora, one CTA": lora("mma", 40, 16, 1),
+        **blocks_of_experts("mma"),
     }
     if dispatch.obstacle("wgmma", torch.device("cuda")):
         return calls
@@ -85,6 +106,7 @@ def families():
         "wgmma, fp8": gemm("wgmma", "a8_fp8_g128", 130, 200, 1024, tile="128x128x128"),
         "lora, a cluster": lora("wgmma", 40, 16, 4),
         "lora, long jobs": lora("wgmma", 300, 64, 2),
+        **blocks_of_experts("wgmma"),
     }
 
 

@@ -11,6 +11,7 @@ from qops.ops import a8, linear
 from tests.backends.test_lora import forced_plan
 from tests.stress.conftest import IS_LONG
 from tests.support.adapters import Adapters
+from tests.support.experts import OPTIONS, ROUTINGS, random_case
 from tests.support.weights import (
     A8_KINDS,
     KINDS,
@@ -88,6 +89,24 @@ def test_each_tile_of_the_gemm(tally, loop, kind, dtype, n, k, rng):
         poison_allocator(2 * m * n, "cuda")
         check(plain, w, bias, m, tile, rng)
         tally["random GEMM cases"] += 1
+
+
+@dtypes
+@pytest.mark.parametrize("kind", KINDS)
+@examples(long=16)
+@given(
+    count=st.integers(1, 40), size=sizes(1100, 64), width=sizes(700, 64), rng=st.randoms(use_true_random=True)
+)
+def test_blocks_of_experts(tally, loop, kind, dtype, count, size, width, rng):
+    torch.manual_seed(rng.getrandbits(32))
+    for routing in ROUTINGS:
+        tokens, options = round(2 ** rng.uniform(0, 10)), OPTIONS[rng.choice(list(OPTIONS))]
+        case = random_case(
+            kind, tokens, count, rng.randint(1, 9), size, width, dtype, "cuda", routing, **options
+        )
+        poison_allocator(case.x.nbytes, "cuda")
+        case.check(case.run())
+        tally["random blocks of experts"] += 1
 
 
 @dtypes

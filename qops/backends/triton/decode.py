@@ -58,6 +58,33 @@ def to_int8(values, LOW: tl.constexpr):
     return shifted.to(tl.int32, bitcast=True).to(tl.int8)
 
 
+@triton.jit
+def decode_block(
+    codes,
+    scales_ptr,
+    zeros_ptr,
+    offsets_ptr,
+    entries,
+    WEIGHT_TYPE: tl.constexpr,
+    BITS: tl.constexpr,
+    INTEGER: tl.constexpr,
+):
+    """A block's float32 [64, groups, inputs] weights, before channel scales. `entries` is [64, groups, 1]."""
+    codes = codes.reshape(64, entries.shape[1], 64 // entries.shape[1])
+    if not INTEGER:
+        w = decode_float(codes, BITS)
+    elif zeros_ptr is None:
+        w = (codes - (1 << (BITS - 1))).to(tl.float32)
+    else:
+        w = (codes - tl.load(zeros_ptr + entries).to(tl.int32)).to(tl.float32)
+    w *= decode_scales(tl.load(scales_ptr + entries), WEIGHT_TYPE)
+    if WEIGHT_TYPE == "qqq":
+        w = to_int8(w, -128.0).to(tl.float32)
+    if offsets_ptr is not None:
+        w += tl.load(offsets_ptr + entries).to(tl.float32)
+    return w
+
+
 @triton.jit(do_not_specialize=["n", "groups", "blocks_per_group"])
 def _dequantize(
     w_ptr,
@@ -85,18 +112,7 @@ def _dequantize(
     entries = group.to(tl.int64)[None, :, None] * (tl.cdiv(n, 64) * 64) + channels[:, None, None]
 
     codes = load_codes(codes_ptr + tl.program_id(0).to(tl.int64) * (128 * BITS), BITS)
-    codes = codes.reshape(64, GROUPS_PER_BLOCK, 64 // GROUPS_PER_BLOCK)
-    if not INTEGER:
-        w = decode_float(codes, BITS)
-    elif zeros_ptr is None:
-        w = (codes - (1 << (BITS - 1))).to(tl.float32)
-    else:
-        w = (codes - tl.load(zeros_ptr + entries).to(tl.int32)).to(tl.float32)
-    w *= decode_scales(tl.load(scales_ptr + entries), WEIGHT_TYPE)
-    if WEIGHT_TYPE == "qqq":
-        w = to_int8(w, -128.0).to(tl.float32)
-    if offsets_ptr is not None:
-        w += tl.load(offsets_ptr + entries).to(tl.float32)
+    w = decode_block(codes, scales_ptr, zeros_ptr, offsets_ptr, entries, WEIGHT_TYPE, BITS, INTEGER)
     if channel_scales_ptr is not None:
         w *= tl.load(channel_scales_ptr + channels)[:, None, None]
 
