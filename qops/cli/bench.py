@@ -86,7 +86,7 @@ def bench(
     activations = options.dtype_on(target, dtype)
     names = options.items(shapes or _DEFAULT_SHAPES[target.type])
     layers = list(dict.fromkeys(shape for name in names for shape in shapes_named(name)))
-    counts = _token_counts(tokens or _DEFAULT_TOKENS[target.type])
+    counts = token_counts(tokens or _DEFAULT_TOKENS[target.type])
     configs = {name: options.config_named(name, group_size) for name in options.items(scheme)}
     rivals = _peers_named(peers, target)
     with contextlib.nullcontext() if backend is None else dispatch.backend(backend):
@@ -107,7 +107,7 @@ def bench(
         raise RuntimeError(f"wrong results from {', '.join(sorted({r.contender for r in outcome.wrong}))}")
 
 
-def _token_counts(text: str) -> list[int]:
+def token_counts(text: str) -> list[int]:
     if not all(item.isdecimal() and int(item) > 0 for item in options.items(text)):
         raise ValueError(f"--tokens takes positive integers separated by commas, got {text!r}")
     return sorted({int(item) for item in options.items(text)})
@@ -173,12 +173,12 @@ def whole_model(
         a or b for a, b in zip(given, _MODEL_DEFAULTS[target.type], strict=True)
     )
     benches = [model_suite.Bench(name, model_named(name, blocks), target) for name in options.items(model)]
-    names = _among(contenders, model_suite.CONTENDERS, "contender")
+    names = among(contenders, model_suite.CONTENDERS, "contender")
     if "tinygemm" in names and target.type != "cuda":
         raise ValueError("tinygemm needs a CUDA GPU")
     steps = [model_suite.Case(*_case(text)) for text in options.items(cases) if text != "quantize"]
     as_whole = [] if whole == "none" else [model_suite.Case(*_case(text)) for text in options.items(whole)]
-    runs = model_suite.runs_of(_among(modes, list(model_suite.CALLS), "mode"), steps, as_whole)
+    runs = model_suite.runs_of(among(modes, list(model_suite.CALLS), "mode"), steps, as_whole)
     work = [job for bench in benches for job in bench.jobs(names, runs)]
     work += [bench.quantize_job() for bench in benches if "quantize" in options.items(cases)]
     firsts = {run.case: run for run in reversed(runs)}
@@ -195,7 +195,7 @@ def whole_model(
         raise RuntimeError(f"wrong or missing results from {', '.join(sorted(report.failed))}")
 
 
-def _among(text: str, known: Sequence[str], kind: str) -> list[str]:
+def among(text: str, known: Sequence[str], kind: str) -> list[str]:
     for name in options.items(text):
         if name not in known:
             raise ValueError(f"unknown {kind} {name!r}: expected any of {', '.join(known)}")

@@ -72,7 +72,7 @@ class MarlinQTensor(Tensor):
     scheme: Scheme
     transposed: bool
     is_slice: bool  # a copy that PyTorch takes for a view, so that a write to it must be refused
-    is_expert = False  # a view of one matrix in a stack
+    is_expert: bool  # a view of one matrix in a stack
     is_blank: bool  # fresh from `empty_like`, so that a scatter may give it other parts
 
     @staticmethod
@@ -107,7 +107,7 @@ class MarlinQTensor(Tensor):
         if scheme is None:
             return
         self.packed, self.scheme, self.transposed, self.is_slice = packed, scheme, transposed, is_slice
-        self.is_blank = False
+        self.is_blank = self.is_expert = False
         # Tracers find the inner tensors by attribute name.
         self.__dict__.update(packed._asdict())
         # Compiled code is guarded on the context alone, so it too must say which parts exist.

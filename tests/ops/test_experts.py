@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import qops
 from tests.support.experts import OPTIONS, random_case
@@ -77,22 +76,19 @@ def test_opcheck(device):
 
 def test_one_graph_serves_every_number_of_tokens_and_its_gradients(device):
     torch.compiler.reset()
-    whole, counter = (
-        random_case(tokens=9, device=device, **OPTIONS["gpt_oss"]),
-        CompileCounterWithBackend("aot_eager"),
-    )
+    whole = random_case(tokens=9, device=device, **OPTIONS["gpt_oss"])
     inputs, compiled = (
         learning(whole),
-        torch.compile(qops.experts, backend=counter, fullgraph=True, dynamic=True),
+        torch.compile(qops.experts, backend="aot_eager", fullgraph=True, dynamic=True),
     )
-    for tokens in 9, 7, 3:
+    for tokens, stance in (9, "default"), (7, "fail_on_recompile"), (2, "fail_on_recompile"):
         case = whole.with_tokens(torch.arange(tokens))
-        results = case.run(compiled), case.run()
+        with torch.compiler.set_stance(stance):
+            results = case.run(compiled), case.run()
         assert torch.equal(*results)
         assert all(
             map(torch.equal, *(torch.autograd.grad(y.sum(), inputs, retain_graph=True) for y in results))
         )
-    assert counter.frame_count == 1
 
 
 def test_no_experts_and_no_data():

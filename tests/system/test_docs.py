@@ -18,7 +18,7 @@ import transformers
 from torch import nn
 
 import qops
-from qops.bench import llama, shapes, workers
+from qops.bench import experts, llama, shapes, workers
 from qops.cli import main, options
 from qops.compat import gptq_marlin, machete
 from tests.lora.adapters import write
@@ -201,6 +201,7 @@ def test_commands(session, workspace, monkeypatch, capsys):
     monkeypatch.setattr(llama, "ANSWER", 3)
     shape, side = shapes.Shape, 256 if NEEDS_GPU.search(session) else 128
     monkeypatch.setattr(shapes, "Shape", lambda k, n: shape(side, side))
+    monkeypatch.setattr(experts, "shape_named", lambda _: experts.Shape(4, 2, 64, 32))
     monkeypatch.setattr(workers, "run", lambda jobs, _, run=workers.run: run(jobs, 1))
     for command in session.splitlines():
         with pytest.raises(SystemExit) as exit:
