@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 
 
 class KeyMap:
@@ -35,3 +36,12 @@ class KeyMap:
         """What transformers does to the tensor on the way."""
         _, pattern = rename_source_key(key, self.renamings, self.converters)
         return next((c.operations for c in self.converters if pattern in c.source_patterns), [])
+
+
+def usual_conversions(model: Any) -> list:
+    """The architecture's, with any that loading added. The engines know Mixtral by its own names alone."""
+    usual = get_model_conversion_mapping(model, add_legacy=False)
+    usual = [each for each in usual if not isinstance(each, PrefixChange)]
+    known = {(repr(each), each.scope_prefix) for each in usual}
+    used = getattr(model, "_weight_conversions", None) or ()
+    return [*(each for each in used if (repr(each), each.scope_prefix) not in known), *usual]

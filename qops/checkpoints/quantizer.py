@@ -26,9 +26,9 @@ from qops.checkpoints.claims import check_config
 from qops.checkpoints.classes import task_head
 from qops.checkpoints.dialects.dialect import Dialect
 from qops.checkpoints.files import TensorFiles, check_inside
-from qops.checkpoints.key_map import KeyMap
+from qops.checkpoints.key_map import KeyMap, usual_conversions
 from qops.checkpoints.plan import FloatLayer, StoredLayer, plan_layers
-from qops.checkpoints.plan_experts import FloatExperts, QuantizedExperts
+from qops.checkpoints.plan_experts import FloatExperts, PlannedExperts, QuantizedExperts
 from qops.checkpoints.saving import SavePretrained
 from qops.checkpoints.stand_in import ResizeTokenEmbeddings, has_quantized_head
 from qops.quantize.configs import Config
@@ -147,6 +147,9 @@ class QopsQuantizer(HfQuantizer):
             if unasked := {name: why for name, why in reasons.items() if isinstance(why, Unforeseen)}:
                 name, why = next(iter(unasked.items()))
                 warnings.warn(f"{len(unasked)} weights stay in float, such as {name}: {why}", stacklevel=2)
+        if any(isinstance(layer, PlannedExperts) for layer in load.layers.values()):
+            # transformers keeps only the conversions that it ran, and a dequantized model is saved by those.
+            model._weight_conversions = usual_conversions(model)
         vars(model.config).pop("transformers_weights", None)
         if not any(isinstance(w, MarlinQTensor) for w in model.parameters()):
             self.remove_quantization_config(model)

@@ -19,6 +19,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from qops.checkpoints import contents, saving_experts
 from qops.checkpoints.dialects import WRITERS, readers
 from qops.checkpoints.dialects.dialect import Writer
+from qops.checkpoints.key_map import usual_conversions
 from qops.checkpoints.staging import staging
 from qops.checkpoints.stand_in import StandIn, twin_of
 from qops.formats import qqq
@@ -167,7 +168,7 @@ def _original_keys(model: Any, state: dict[str, Tensor], stacks: Collection[str]
     stand_ins = {hidden.get(key, key): torch.empty(t.shape, device="meta") for key, t in state.items()}
     if stacks:
         model = twin_of(model)
-        model._weight_conversions = saving_experts.usual_conversions(model)
+        model._weight_conversions = usual_conversions(model)
     key_of = {id(t): key for key, t in revert_weight_conversion(model, dict(stand_ins)).items()}
     keys = {key: key_of.get(id(stand_ins[hidden.get(key, key)]), "") for key in state}
     keys |= {key: f"{keys[key].rpartition('.')[0]}.{key.rpartition('.')[2]}" for key in hidden}

@@ -9,15 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from qops.checkpoints.dialects import readers
 from qops.checkpoints.dialects.compressed_tensors import CompressedTensorsWriter
 from qops.checkpoints.dialects.dialect import Writer, under_any_prefix
 from qops.checkpoints.experts import linear_stand_in
-from qops.checkpoints.key_map import KeyMap
+from qops.checkpoints.key_map import KeyMap, usual_conversions
 from qops.quantize.experts import Experts, find_experts
 from qops.quantize.experts.form import DOWN, Form
 from qops.quantize.roles import is_linear
@@ -36,15 +34,6 @@ def stacked_modules(model: Any) -> list[str]:
         for name, module in model.named_modules()
         if name in found or (name.endswith(".experts") and any(w.ndim == 3 for w in module.parameters(False)))
     ]
-
-
-def usual_conversions(model: Any) -> list:
-    """The architecture's, with any that loading added. The engines know Mixtral by its own names alone."""
-    usual = get_model_conversion_mapping(model, add_legacy=False)
-    usual = [each for each in usual if not isinstance(each, PrefixChange)]
-    known = {(repr(each), each.scope_prefix) for each in usual}
-    used = getattr(model, "_weight_conversions", None) or ()
-    return [*(each for each in used if (repr(each), each.scope_prefix) not in known), *usual]
 
 
 def fits_mxfp4(model: Any, state: Mapping[str, Tensor]) -> bool:
@@ -94,7 +83,9 @@ class ExpertsSaver:
         stacks: Sequence[str],
     ) -> None:
         self.model, self.state, self.writer, self.stacks = model, state, writer, stacks
-        self.renamed = {key.rpartition(".")[0]: new.rpartition(".")[0] for key, new in file_keys.items()}
+        # A module's name in the file is that of its matrices: a router's bias may lie elsewhere.
+        matrices = [key for key in file_keys if state[key].ndim >= 2]
+        self.renamed = {key.rpartition(".")[0]: file_keys[key].rpartition(".")[0] for key in matrices}
         self.quantized = [key for key, w in state.items() if isinstance(w, MarlinQTensor)]
         self.tensors: dict[str, Tensor] = {}
         self.replaced: set[str] = set()

@@ -32,7 +32,8 @@ def unloaded_tensors(model: Any, converts: bool) -> tuple[dict[str, Tensor], lis
         key.rpartition(".")[0] for key in keys if converts and key.rpartition(".")[2] in QUANTIZED_TENSORS
     }
     files, left = TensorFiles(paths), [key for key in keys if key.rpartition(".")[0] in stuck]
-    return {key: files.read(key).clone() for key in keys if key not in left}, left
+    carried = {key: files.read(key).clone() for key in keys if key.rpartition(".")[0] not in stuck}
+    return carried, list(dict.fromkeys(re.sub(r"(?<=\.experts\.)\d+", "*", key) for key in left))
 
 
 def copy_side_files(model: str, new: Path, out: Path) -> list[str]:

@@ -136,3 +136,12 @@ def test_an_adapter_merges_after_dequantize(first, saved, tmp_path):
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(IDS).logits, expected
     )
+
+
+@pytest.mark.filterwarnings("ignore:qops opens this checkpoint")
+def test_experts(enabled, fixtures, tmp_path):
+    """What makes transformers refuse a file must not stop a tool that parses its settings."""
+    model = AutoModelForCausalLM.from_pretrained(fixtures / "experts/mxfp4_gpt_oss")
+    assert isinstance(model.model.layers[0].mlp.experts.down_proj, qops.MarlinQTensor)
+    model.save_pretrained(tmp_path, format="compressed-tensors")
+    assert torch.equal(as_lm_eval_does(tmp_path)(IDS).logits, model(IDS).logits)

@@ -37,16 +37,19 @@ def stacks_of(model):
         ("mixtral", qops.marlin_int4(search=False), None),
         ("mixtral", {"layers.0": None, "*": qops.marlin_int4(32)}, "gptq_v2"),
         ("deepseek_v3", {"experts.down_proj": INT8, "*": SYMMETRIC}, "gptq"),
+        ("exaone_moe", SYMMETRIC, None),
         ("gpt_oss", SYMMETRIC, None),
         ("gpt_oss", {"experts": qops.marlin_mxfp4()}, None),
         ("llama4_text", {"layers.0": None, "*": qops.marlin_fp8(32)}, None),
+        ("nemotron_h", qops.marlin_nvfp4(), None),
     ],
 )
 def test_round_trip(family, config, format, tmp_path):
     """The quantizer fits its groups to H and to I, which here gives the two stacks different ones."""
-    sizes = (
-        {"layers_block_type": ["moe", "attention"], "n_routed_experts": 4} if family == "nemotron_h" else {}
-    )
+    sizes = {
+        "nemotron_h": {"layers_block_type": ["attention", "moe"], "use_cache": False, "n_routed_experts": 4},
+        "exaone_moe": {"num_experts": 4, "n_group": 1, "topk_group": 1},
+    }.get(family, {})
     qops.quantize_(model := mixture(family, hidden_size=128, **sizes), config)
     loaded = assert_round_trip(model, tmp_path, format=format)
     assert stacks_of(loaded)
@@ -150,6 +153,11 @@ def test_mixtral_gets_its_own_names_back(fixtures, tmp_path):
     assert_identical(load_file(tmp_path / "model.safetensors"), tensors)
     with pytest.raises(ValueError, match="experts, which transformers cannot read"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_dequantized_model_saves_as_a_float_one(fixtures, tmp_path):
+    qops.from_pretrained(fixtures / "experts/gptq_mixtral_descact_g64").dequantize().save_pretrained(tmp_path)
+    assert "model.layers.1.block_sparse_moe.experts.3.w2.weight" in load_file(tmp_path / "model.safetensors")
 
 
 def test_saves_the_tensors_that_llm_compressor_wrote(fixtures, tmp_path):

@@ -13,6 +13,7 @@ import qops
 from tests.quantize.test_calibration import same_weights
 from tests.quantize.test_model import quantized_names
 from tests.support.models import KINDS, gemma3, llama, t5, whisper
+from tests.support.moe import mixture
 
 pytestmark = pytest.mark.filterwarnings("ignore:qops opens this checkpoint")
 
@@ -115,3 +116,19 @@ def test_a_pretrained_encoder_keeps_its_meaning_and_its_modules(quantize, tmp_pa
     models = qops.from_pretrained(tmp_path), transformers.AutoModel.from_pretrained(name)
     assert len(quantized_names(models[0])) == 36
     assert torch.cosine_similarity(*(model(**inputs)[0].mean(1) for model in models)) > 0.99
+
+
+def test_a_mixture_of_experts(quantize, run, folder, prose, tmp_path):
+    source, out = shutil.copytree(folder, tmp_path / "in"), tmp_path / "out"
+    model = mixture("gpt_oss", vocab_size=128, num_hidden_layers=1, num_local_experts=2)
+    model.bfloat16().save_pretrained(source)
+    said, _ = quantize(source, out, "--scheme", "mxfp4", "--skip", "self_attn", "--calibration", prose)
+    assert "with 2 layers quantized" in said
+    assert "model.layers.0.mlp.experts.down_proj_blocks" in load_file(out / "model.safetensors")
+
+    quantize(out, tmp_path / "converted", "--format", "compressed-tensors")
+    commands = ("eval", "--text", prose, "--tokens", 20), ("generate", "w1 w2", "-n", 3, "--model")
+    for command in commands:
+        first, second = (run(*command, each, "--device", "cpu") for each in (out, tmp_path / "converted"))
+        assert (first.code, second.code) == (0, 0), first.err + second.err
+        assert first.out.strip() and first.out.partition("Size:")[0] == second.out.partition("Size:")[0]
