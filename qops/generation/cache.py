@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, Cache
+from transformers.cache_utils import LinearAttentionLayer
 
-from qops.ops.attention import attend
+from qops.generation.recurrent import Recurrent
+from qops.ops.attention import attend, hidden_slots
 
 ATTENTION = "qops"  # no mask function has this name, so transformers builds no masks
 
@@ -43,6 +46,9 @@ class Ring:
             self.is_used = True
         return _Unwritten(self, k), _Unwritten(self, v)
 
+    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
+        return self.spans[0, 1]
+
     def fill(self, keys: Tensor, values: Tensor, end: int) -> None:
         """Replaces all with these, whose positions lead up to `end`. They may have fewer rows."""
         count = min(keys.shape[2], self.capacity)
@@ -66,29 +72,73 @@ class _Unwritten:
         self.ring, self.new = ring, new
 
 
+class _Expanded(NamedTuple):
+    """The keys or values of a whole ring, and which of them each row sees."""
+
+    whole: Tensor
+    seen: Tensor  # [rows, positions]
+
+
+def expand(stock: Callable, *latents: _Unwritten) -> tuple[_Expanded, ...]:
+    """In the place of DeepSeek's `expand_kv`. Its cache holds latents, from which each step makes all keys."""
+    ring = latents[0].ring
+    first, last = ring.spans.long().unbind(1)
+    rows, _, capacity, _ = ring.keys.shape  # which a compiler keeps symbolic
+    new = torch.arange(rows, device=last.device), slice(None), last % capacity
+    ring.keys[new], ring.values[new] = (latent.new[:, :, 0] for latent in latents)
+    asks_freely = last.is_cpu and not torch.compiler.is_compiling()
+    filled = min(int(last.max()) + 1, capacity) if asks_freely else capacity
+    seen = ~hidden_slots(first, last, filled, capacity)
+    return tuple(_Expanded(t, seen) for t in stock(ring.keys[:, :, :filled], ring.values[:, :, :filled]))
+
+
 class Rings(Cache):
-    """A ring for each layer. `windows` has None for full attention."""
+    """A ring, or a recurrent state, for each of the `layers` that transformers' cache has for the model.
+
+    `chunked` says which of them see only the chunk that the new token is in, a window that moves in jumps.
+    """
 
     def __init__(
-        self, spans: Tensor, capacity: int, windows: Sequence[int | None], caps_scores: bool
+        self, spans: Tensor, capacity: int, layers: Sequence[Any], chunked: Sequence[bool], caps_scores: bool
     ) -> None:
         self.spans = spans
-        self.rings = [Ring(spans, min(window or capacity, capacity), caps_scores) for window in windows]
-        super().__init__(layers=self.rings)  # type: ignore[arg-type]
+        self._chunks: dict[int, Tensor] = {}  # the spans for each size of chunk
+        self.rings: dict[int, Ring] = {}
+        self.states: dict[int, Recurrent] = {}
+        for index, layer in enumerate(layers):
+            if isinstance(layer, LinearAttentionLayer):
+                self.states[index] = Recurrent(layer)
+                continue
+            window = getattr(layer, "sliding_window", None) or capacity
+            own = self._chunks.setdefault(window, spans.clone()) if chunked[index] else spans
+            self.rings[index] = Ring(own, min(window, capacity), caps_scores)
+        parts: dict[int, Any] = self.rings | {index: state.layer for index, state in self.states.items()}
+        super().__init__(layers=[parts[index] for index in range(len(layers))])
+
+    def part(self, index: int) -> Any:
+        """All that block `index` needs of the cache."""
+        return self.rings[index] if index in self.rings else self.states[index].alone
+
+    def follow_spans(self) -> None:
+        """A row's chunks count from its first position."""
+        first, last = self.spans.unbind(1)
+        for size, spans in self._chunks.items():
+            torch.stack([last - (last - first) % size, last], dim=1, out=spans)
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self.spans[0, 1]
 
     @property
     def nbytes(self) -> int:
-        return sum(ring.keys.nbytes + ring.values.nbytes for ring in self.rings)
+        states = sum(state.nbytes for state in self.states.values())
+        return states + sum(ring.keys.nbytes + ring.values.nbytes for ring in self.rings.values())
 
 
 def _attention(
     module: Any,
     query: Tensor,
-    key: _Unwritten,
-    value: _Unwritten,
+    key: Any,
+    value: Any,
     attention_mask: Any = None,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -96,10 +146,16 @@ def _attention(
     position_ids: Any = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(key, _Unwritten):
+    if not isinstance(key, _Unwritten | _Expanded):
         raise Declined("its attention reads keys that are not in the cache")
     if attention_mask is not None or any(isinstance(other, Tensor) for other in others.values()):
         raise Declined("its attention has a mask or a bias of its own")
+    if isinstance(key, _Expanded):
+        if softcap or s_aux is not None:
+            raise Declined("its attention has latent keys and a soft cap or sinks")
+        seen = key.seen[:, None, None]
+        y = F.scaled_dot_product_attention(query, key.whole, value.whole, seen, scale=scaling)
+        return y.transpose(1, 2), None
     ring, scale = key.ring, query.shape[-1] ** -0.5 if scaling is None else scaling
     cap = softcap if softcap and ring.caps_scores else 0.0
     q, k, v = (t.to(ring.keys.dtype) for t in (query, key.new, value.new))

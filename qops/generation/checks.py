@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from qops.generation.cache import Declined
 from qops.generation.decoder import stretches
@@ -16,6 +16,7 @@ from qops.generation.decoder import stretches
 # transformers keeps these from a custom loop, or acts on them before it.
 _OWN_LOOPS = "assistant_model", "custom_generate", "synced_gpus"
 _OWN_SETTINGS = "output_attentions", "output_hidden_states", "prefill_chunk_size", "token_healing"
+_CACHE_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer}
 _STEP_ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "logits_to_keep"}
 
 
@@ -64,10 +65,12 @@ def check_model(model: Any, settings: Any, cache: Any, end: int) -> None:
             f"the cache is {'offloaded' if getattr(cache, 'offloading', 0) else type(cache).__name__}"
         )
     layers = (*cache.layers, *DynamicCache(config=model.config).layers)
-    if odd := {type(layer) for layer in layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
+    if odd := {type(layer) for layer in layers} - _CACHE_LAYERS:
         raise Declined(f"its cache has a {odd.pop().__name__}")
-    if getattr(config, "attention_chunk_size", None):
-        raise Declined("its attention is chunked")
+    if any(getattr(layer, "record_past", False) for layer in cache.layers):
+        raise Declined("the cache records its past states")
+    if getattr(config, "attention_chunk_size", None) and not getattr(config, "layer_types", None):
+        raise Declined("its attention is chunked, and its config does not say in which layers")
 
 
 def _trains_otherwise(model: Any) -> bool:

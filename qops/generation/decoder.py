@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from qops.generation.cache import ATTENTION, Declined, Rings, cache_keyword
+from qops.generation.cache import ATTENTION, Declined, Rings, cache_keyword, expand
 
 # A block's first module. A wrong guess costs time, and changes no result.
 _FIRST_NORMS = "input_layernorm", "ln_1"
@@ -49,7 +49,7 @@ class _Ahead:
 
 
 class Decoder:
-    """Runs one token of each row through `model`, which has that many `layers` with attention."""
+    """Runs one token of each row through `model`, which has that many `layers` in its cache."""
 
     def __init__(self, model: Any, layers: int) -> None:
         self.owner, self.blocks = _blocks_of(model, layers)
@@ -62,6 +62,9 @@ class Decoder:
         configs = {id(m.config): m.config for m in modules if "config" in vars(m)}
         self.changes: list[_Change] = [
             (vars(config), "_attn_implementation_internal", ATTENTION) for config in configs.values()
+        ]
+        self.changes += [
+            (vars(m), "expand_kv", functools.partial(expand, m.expand_kv)) for m in modules if hasattr(m, "expand_kv")
         ]
         # Within its trained length, such an embedding is a plain one. It would ask the GPU for the length.
         for rotary in filter(stretches, modules):
@@ -82,14 +85,14 @@ class Decoder:
         aheads = [_Ahead(norm) for norm in norms] if all(isinstance(n, nn.Module) for n in norms) else []  # type: ignore[arg-type]
 
         def run(index: int, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-            args = tuple(cache.rings[index] if a is cache else a for a in args)
-            kwargs = {name: cache.rings[index] if a is cache else a for name, a in kwargs.items()}
+            args = tuple(cache.part(index) if a is cache else a for a in args)
+            kwargs = {name: cache.part(index) if a is cache else a for name, a in kwargs.items()}
             mine = following = None
             if aheads and args:  # the last block runs the first one's norm, in vain, to stay like the others
                 mine, following = aheads[index], aheads[(index + 1) % len(aheads)]
                 if mine.x is not args[0]:
                     mine.x, mine.y = args[0], mine.stock(args[0])
-            for t in tree_leaves((args, kwargs, cache.spans, mine and mine.y)):
+            for t in tree_leaves((args, kwargs, mine and mine.y, getattr(cache.part(index), "spans", None))):
                 if isinstance(t, Tensor) and t.ndim > 1 and len(t) == len(cache.spans):
                     torch._dynamo.maybe_mark_dynamic(t, 0)
             y, normalized = compiled(forward, following and following.stock, args, kwargs)
@@ -99,6 +102,8 @@ class Decoder:
             return y
 
         changes: list[_Change] = [(vars(ahead.norm), "forward", ahead.forward) for ahead in aheads]
+        recurrent = (module for index in cache.states for module in self.blocks[index].modules())
+        changes += [(vars(module), "layer_idx", 0) for module in recurrent if "layer_idx" in vars(module)]
         return changes + [
             (vars(block), "forward", functools.partial(run, index, block.forward))
             for index, block in enumerate(self.blocks)

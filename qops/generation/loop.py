@@ -79,6 +79,7 @@ class _Loop:
         scores: Any = () if settings.return_dict_in_generate and settings.output_scores else None
         raw: Any = () if settings.return_dict_in_generate and settings.output_logits else None
         finished, count = torch.zeros(len(input_ids), dtype=torch.bool, device=home), 0
+        may_run_ahead = home.type == "cuda" and not (keeps_cache and session.is_recurrent)
         while True:
             # A step overwrites its last logits, which only a processor or the result could still hold.
             logits = logits.to(home, copy=bool(logits_processor) or scores is not None or raw is not None)
@@ -94,7 +95,7 @@ class _Loop:
                 tokens.masked_fill_(finished, pad)
             count += 1
 
-            aside, runs_ahead = _aside(home), home.type == "cuda" and count < wanted
+            aside, runs_ahead = _aside(home), may_run_ahead and count < wanted
             if runs_ahead:
                 logits = session.advance(tokens)
             with aside:
@@ -130,7 +131,7 @@ class _Loop:
         prepare = functools.partial(model.prepare_inputs_for_generation, ids, **given)
         checks.check_step(prepare(next_sequence_length=1), cache)
         prompt = prepare(
-            next_sequence_length=length - given[keyword].get_seq_length(), is_first_iteration=True
+            next_sequence_length=length - int(given[keyword].get_seq_length()), is_first_iteration=True
         )
         starts = ids.new_zeros(len(ids)) if mask is None else checks.padding_of(mask)
         compiles = not settings.disable_compile and (

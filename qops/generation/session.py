@@ -13,6 +13,7 @@ from transformers import DynamicCache
 
 from qops.generation.cache import Declined, Rings, cache_keyword
 from qops.generation.decoder import Decoder
+from qops.generation.recurrent import copy_rows
 from qops.generation.shelf import shelf_of, state_of
 from qops.generation.step import Bucket, Step
 from qops.lora.pool import routing_of
@@ -33,12 +34,10 @@ class Session:
         """`prompt` has the model's arguments. It fills `length` positions, and the answer up to `end`."""
         self.model, self.prompt, self.starts, self.compiles = model, prompt, starts, compiles
         self.cache, self.prompt_length, self.length = prompt[cache_keyword(model)], length, length
-        self.windows = [
-            getattr(layer, "sliding_window", None) for layer in DynamicCache(config=model.config).layers
-        ]
+        self.layers = DynamicCache(config=model.config).layers
         self.shelf, self.routing = shelf_of(model), routing_of(model)
         with self._turn():
-            self.decoder, self.state = Decoder(model, len(self.windows)), state_of(model)
+            self.decoder, self.state = Decoder(model, len(self.layers)), state_of(model)
             try:
                 self.step = self._step_for(min(end, length + _ROOM_AT_FIRST))
             except Declined:
@@ -59,18 +58,29 @@ class Session:
             rows = 1 << (rows - 1).bit_length() if rows <= 8 else -(-rows // 8) * 8
         capacity = max(_MIN_CAPACITY, 1 << (length - 1).bit_length())
         bucket = Bucket(rows, capacity, tuple(self.prompt["position_ids"].shape[:-2]), self.compiles)
+        config = self.model.config.get_text_config(decoder=True)
         # Where transformers lets SDPA serve a model with a soft cap, it drops the cap. So does the prompt.
-        caps_scores = self.model.config.get_text_config(decoder=True)._attn_implementation != "sdpa"
-        rings = functools.partial(Rings, windows=self.windows, caps_scores=caps_scores)
+        caps_scores = config._attn_implementation != "sdpa"
+        kinds = getattr(config, "layer_types", None) or [None] * len(self.layers)
+        chunked = [kind == "chunked_attention" for kind in kinds]
+        rings = functools.partial(Rings, layers=self.layers, chunked=chunked, caps_scores=caps_scores)
         return self.shelf.take(bucket, self.state) or Step(
             self.decoder, bucket, rings, self.shelf.compiled() if self.compiles else None, self.starts.device
         )
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a step cannot be taken back."""
+        return bool(self.step.cache.states)
 
     def read_prompt(self, keeps_cache: bool) -> Tensor:
         """The logits of the first new token."""
         with self._turn():
             logits = self.model(**self.prompt, return_dict=True).logits[:, -1].float()
-        for ring, layer in zip(self.step.cache.rings, self.cache.layers, strict=True):
+        for index, state in self.step.cache.states.items():
+            state.fill(self.cache.layers[index], len(self.starts))
+        for index, ring in self.step.cache.rings.items():
+            layer = self.cache.layers[index]
             ring.fill(layer.keys, layer.values, self.length)
             if not keeps_cache:
                 layer.keys = layer.values = None
@@ -87,17 +97,23 @@ class Session:
 
     def _grow(self) -> None:
         old, new, rows = self.step, self._step_for(self.length + 1), len(self.starts)
-        for source, ring in zip(old.cache.rings, new.cache.rings, strict=True):
-            ring.fill(*source.read(rows, self.length - source.capacity, self.length), self.length)
+        for index, source in old.cache.rings.items():
+            held = source.read(rows, self.length - source.capacity, self.length)
+            new.cache.rings[index].fill(*held, self.length)
+        for index, state in old.cache.states.items():
+            new.cache.states[index].fill(state.layer, rows)
         new.seek(self.starts, self.length, old.positions[..., :rows, :])
         self.step = new
         self._shelve(old)
 
     def close(self, tokens_to_cache: int) -> None:
         """Adds that many of the new tokens to the prompt's cache, as transformers' loop would have."""
-        start = self.prompt_length
-        for index, ring in enumerate(self.step.cache.rings if tokens_to_cache else ()):
-            self.cache.update(*ring.read(len(self.starts), start, start + tokens_to_cache), index)
+        start, rows = self.prompt_length, len(self.starts)
+        if tokens_to_cache:
+            for index, ring in self.step.cache.rings.items():
+                self.cache.update(*ring.read(rows, start, start + tokens_to_cache), index)
+            for index, state in self.step.cache.states.items():
+                copy_rows(state.layer, self.cache.layers[index], rows)
         self._shelve(self.step)
 
     def _shelve(self, step: Step) -> None:

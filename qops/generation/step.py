@@ -42,11 +42,20 @@ class Step:
         self.cache = make_cache(self.tokens.new_zeros(bucket.rows, 2, dtype=torch.int32), bucket.capacity)
         self.graph: torch.cuda.CUDAGraph | None = None
 
+        states = self.cache.states.values()
+        if states:  # a layer without a past takes another path than a step's
+            decoder(self.tokens, self.positions, self.cache, None)
+            for state in states:
+                state.settle()
+        marks = [state.marks() for state in states]
+
         # The first step is a trial, which also gives each ring its sizes.
         with _OnDeviceOnly() if device.type == "cuda" else contextlib.nullcontext():
             decoder(self.tokens, self.positions, self.cache, None)
-        if not all(ring.is_used for ring in self.cache.rings):
+        if not all(ring.is_used for ring in self.cache.rings.values()):
             raise Declined("some of its layers do not use the cache")
+        if marks != [state.marks() for state in states]:
+            raise Declined("its recurrent state is not updated in place")
         if device.type == "cuda":
             self._capture(decoder, _capture_stream(device))
         elif compiled:
@@ -66,12 +75,14 @@ class Step:
         logits = decoder(self.tokens, self.positions, self.cache, self.compiled)
         self.positions += 1
         self.cache.spans[:, 1] += 1
+        self.cache.follow_spans()
         return logits
 
     def seek(self, starts: Tensor, length: int, positions: Tensor) -> None:
         """Row i has the positions from `starts[i]` up to `length`. The bucket's other rows have none."""
         rows = len(starts)
         self.cache.spans.fill_(length)[:rows, 0] = starts
+        self.cache.follow_spans()
         self.positions.zero_()[..., :rows, :] = positions
         self.tokens.zero_()
 

@@ -71,6 +71,12 @@ def attend(
     return _attend_op(q, k, v, keys, values, spans, sinks, None, None, None, None, scale, softcap, 0.0, 0.0)
 
 
+def hidden_slots(first: Tensor, last: Tensor, count: int, capacity: int) -> Tensor:
+    """[rows, count]: which of a ring's first slots lie outside each row's span."""
+    ages = (last[:, None] - torch.arange(count, device=last.device)) % capacity
+    return ages > (last - first).clamp(min=0)[:, None]
+
+
 def _empty_result(*operands: Any) -> Tensor:
     s = _Step(*operands)
     (rows, key_heads, capacity, dim), heads, dtypes = s.keys.shape, s.q.shape[1], (s.keys.dtype,)
@@ -94,8 +100,7 @@ def _attend(*operands: Any) -> Tensor:
 
     # Only on a CPU does it cost no wait to know how much is filled.
     filled = min(int(last.max()) + 1, capacity) if y.is_cpu else capacity
-    ages = (last[:, None] - torch.arange(filled, device=y.device)) % capacity
-    hidden = ages > (last - first).clamp(min=0)[:, None]
+    hidden = hidden_slots(first, last, filled, capacity)
     q = s.prepared(s.q, s.q_norm).reshape(rows, key_heads, -1, dim)
     scores = (q @ s.keys[:, :, :filled].mT).float() * s.scale
     if s.softcap:
