@@ -14,12 +14,19 @@ from qops.tensor.core import MarlinQTensor, assemble, parts_of
 
 PROMPT, ANSWER = 384, 64  # the tokens of a timed `generate`
 CONTEXT = 512  # the length of a decode step's static cache
+_ROUTER_SPREAD = 4  # of its logits
 
 
 def one_block(sizes: Architecture, device: torch.device, dtype: torch.dtype) -> Any:
-    config = AutoConfig.for_model(**sizes._replace(num_hidden_layers=1)._asdict())
+    settings = {name: size for name, size in sizes._replace(num_hidden_layers=1)._asdict().items() if size}
+    if sizes.num_experts:
+        settings |= {"moe_intermediate_size": sizes.intermediate_size, "norm_topk_prob": True}
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=dtype).eval()
+    if sizes.num_experts:
+        # Rounding may change a token's last expert. That one must count for little, or no check could pass.
+        nn.init.normal_(model.model.layers[0].mlp.gate.weight, std=_ROUTER_SPREAD / sizes.hidden_size**0.5)
+    return model
 
 
 def repeat_block(model: Any, blocks: int, share_memory: bool = False) -> None:

@@ -24,6 +24,8 @@ from qops.bench.results import write_csv
 from qops.bench.shapes import Architecture
 from qops.bench.table import markdown
 from qops.bench.workers import Crash, Job
+from qops.quantize.model import model_bytes
+from qops.quantize.offload import slots
 
 DTYPE = torch.bfloat16
 CONTENDERS = ("bf16", "tinygemm", "qops", "qops-head8", "qops-unfused")
@@ -110,6 +112,7 @@ class Bench:
             Job(name, functools.partial(self._prepare, name, group))
             for group in groups.values()
             for name in contenders
+            if not (name == "tinygemm" and self.sizes.num_experts)  # it has no kernel for experts
         ]
 
     def profile_job(self, run: Run) -> Job:
@@ -166,7 +169,9 @@ class Bench:
 
         def measure() -> list[Any]:
             llama.unshare_memory(model)
-            results: list[Any] = []
+            results: list[Any] = [
+                Note(f"{self.name}, {contender}: the weights take {model_bytes(model) / 1e6:,.1f} MB.")
+            ]
             for run, timer, first_call in timers:
                 with fusion, torch.no_grad():
                     timer()
@@ -209,8 +214,9 @@ def _convert(reference: Any, contender: str) -> Any:
     elif contender != "bf16":
         head = qops.marlin_int8() if contender == "qops-head8" else None
         qops.quantize_(model, {"lm_head": head, "*": qops.marlin_int4()})
-        for name, linear in linears.items():
-            linear.weight = nn.Parameter(model.model.get_submodule(name).weight.dequantize())
+        for name, slot in slots(reference.model):
+            if isinstance(w := model.model.get_parameter_or_buffer(name), qops.MarlinQTensor):
+                setattr(*slot, nn.Parameter(w.dequantize()))
     return model
 
 
@@ -239,8 +245,9 @@ class Report:
             self.profiles += result.text
             return "Profiled."
         if isinstance(result, Note):
-            self.notes.append(result.text)
-        elif isinstance(result, Crash):
+            self.notes += [result.text] * (result.text not in self.notes)
+            return result.text
+        if isinstance(result, Crash):
             self.failed.add(result.job)
             self.notes.append(f"FAILED: {result.job}: {result.cause}")
         else:

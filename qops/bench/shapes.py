@@ -25,6 +25,8 @@ class Architecture(NamedTuple):
     num_hidden_layers: int
     vocab_size: int
     model_type: str = "llama"  # whose code runs them
+    num_experts: int = 0  # if there are any, `intermediate_size` is the width of one
+    num_experts_per_tok: int = 0
 
     @property
     def layers(self) -> list[Shape]:
@@ -44,6 +46,7 @@ MODELS = {
     "qwen2.5-7b": Architecture(3584, 18944, 28, 4, 128, 28, 152064),
     "qwen3-8b": Architecture(4096, 12288, 32, 8, 128, 36, 151936, "qwen3"),
     "qwen3-32b": Architecture(5120, 25600, 64, 8, 128, 64, 151936, "qwen3"),
+    "qwen3-30b-a3b": Architecture(2048, 768, 32, 4, 128, 48, 151936, "qwen3_moe", 128, 8),
     "gemma-2-9b": Architecture(3584, 14336, 16, 8, 256, 42, 256000),
     "phi-3-mini": Architecture(3072, 8192, 32, 32, 96, 32, 32064),
     "smollm2-135m": Architecture(576, 1536, 9, 3, 64, 30, 49152),

@@ -80,7 +80,7 @@ class _Expanded(NamedTuple):
 
 
 def expand(stock: Callable, *latents: _Unwritten) -> tuple[_Expanded, ...]:
-    """In the place of DeepSeek's `expand_kv`. Its cache holds latents, from which each step makes all keys."""
+    """Wraps DeepSeek's `expand_kv`. Its cache holds latents, from which each step makes all keys."""
     ring = latents[0].ring
     first, last = ring.spans.long().unbind(1)
     rows, _, capacity, _ = ring.keys.shape  # which a compiler keeps symbolic

@@ -64,7 +64,9 @@ class Decoder:
             (vars(config), "_attn_implementation_internal", ATTENTION) for config in configs.values()
         ]
         self.changes += [
-            (vars(m), "expand_kv", functools.partial(expand, m.expand_kv)) for m in modules if hasattr(m, "expand_kv")
+            (vars(m), "expand_kv", functools.partial(expand, m.expand_kv))
+            for m in modules
+            if hasattr(m, "expand_kv")
         ]
         # Within its trained length, such an embedding is a plain one. It would ask the GPU for the length.
         for rotary in filter(stretches, modules):

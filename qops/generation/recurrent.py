@@ -27,7 +27,9 @@ class Recurrent:
 
     def marks(self) -> list[Any]:
         """What a step must not change, since a replay could not."""
-        return [each.data_ptr() if isinstance(each, Tensor) else each for each in tree_leaves(vars(self.layer))]
+        return [
+            each.data_ptr() if isinstance(each, Tensor) else each for each in tree_leaves(vars(self.layer))
+        ]
 
     def fill(self, source: LinearAttentionLayer, rows: int) -> None:
         for t in _tensors(self.layer):

@@ -19,6 +19,10 @@ _UNSUPPORTED = re.compile(
     r"|layer_replication|trainable_token_indices|target_parameters|alora_invocation_tokens"
 )
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_OF_EXPERTS = (
+    ": a pool serves no adapter of experts or their routers. "
+    'Over float experts, "all-linear" sets that, and over quantized ones it does not'
+)
 _DEFAULTS = {"lora_alpha": 8, "bias": "none"}
 _SHORTENED_FROM = 20  # PEFT cuts a list of this many targets down to the tails of their names
 
@@ -56,7 +60,7 @@ def read_config(path: Path) -> dict[str, Any]:
             or (key == "init_lora_weights" and str(value).lower().startswith(_CHANGES_THE_BASE))
             or (value and _UNSUPPORTED.fullmatch(key))
         ):
-            hint = ': on a mixture of experts, "all-linear" sets that' if key == "target_parameters" else ""
+            hint = _OF_EXPERTS if key == "target_parameters" else ""
             raise ValueError(f"it sets {key} to {value!r}, which is not supported{hint}")
     for keys, (expected, fits) in _TYPES.items():
         for key in keys.split():

@@ -34,6 +34,14 @@ def test_times_every_contender_on_every_case(bench, device):
     assert "qops vs bf16" in out and "quantize_ with marlin_int4() took" in out
 
 
+def test_a_mixture_of_experts_and_its_memory(bench, monkeypatch, device):
+    monkeypatch.setitem(MODELS, "tiny", Architecture(128, 128, 2, 1, 64, 2, 128, "qwen3_moe", 16, 4))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    code, out, rows = bench(f"--device {device} --modes generate --cases decode-1 --contenders bf16,qops")
+    assert (code, rows) == (0, [(name, "generate", "decode-1") for name in ("bf16", "qops")]), out
+    assert "bf16: the weights take 3.4 MB" in out and "qops: the weights take 0.9 MB" in out
+
+
 def test_every_call_is_timed_and_only_the_whole_cases_compile_all_blocks(
     bench, monkeypatch, device, tmp_path
 ):

@@ -105,9 +105,7 @@ def test_a_block_is_seven_calls_of_ours(device, monkeypatch, family):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_logits_on_the_gpu(family, dtype):
     # With all experts in use, rounding cannot change the routing.
-    experts = (
-        {"num_experts_per_tok": 4, "experts_implementation": "batched_mm"} if family == "gpt_oss" else {}
-    )
+    experts = {"num_experts_per_tok": 4} if family == "gpt_oss" else {}
     model = tiny(family, "cuda", dtype, initializer_range=0.05, **experts)
     assert_right_logits(model, prompts(9, 2, 6, device="cuda"), disable_compile=dtype == torch.float32)
 

@@ -1,10 +1,8 @@
 """Configs that were edited, or written by other tools, against what PEFT makes of them."""
 
 import json
-import re
 import shutil
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import qops
 from qops.lora import AdapterPool
 from tests.lora.adapters import assert_near
+from tests.support.moe import mixture
 
 peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
 
@@ -107,24 +106,15 @@ def test_the_names_of_an_earlier_transformers(tmp_path):
     assert_as_in_peft(make, tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.filterwarnings("error:quantized experts become float")
+@pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3", "gpt_oss", "llama4_text"])
 def test_the_docs_recipe_for_a_mixture_of_experts(kind, tmp_path):
     def make():
-        torch.manual_seed(0)
-        sizes = TEXT | {"num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_hidden_layers": 2}
-        if kind == "qwen3_moe":
-            sizes |= {"num_experts": 4}
-        else:
-            sizes |= {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-            sizes |= {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 16}
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(kind, **sizes)
-        )
-        qops.quantize_(model, qops.marlin_int4(32))
-        return model.eval()
+        qops.quantize_(model := mixture(kind), qops.marlin_int4(32, search=False))
+        return model
 
-    page = (Path(__file__).parents[2] / "docs/guide/finetuning.md").read_text(encoding="utf-8")
-    assert_as_in_peft(
-        make, train(make, tmp_path, target_modules=re.search('target_modules=r"(.*?)"', page)[1])
-    )
+    with pytest.warns(UserWarning, match="not the quantized experts or their routers"):
+        train(make, tmp_path, target_modules="all-linear")
+    linears = [name for name, m in make().model.named_modules() if type(m) is torch.nn.Linear]
+    assert len(load_file(tmp_path / "adapter_model.safetensors")) == 2 * len(linears)
+    assert_as_in_peft(make, tmp_path)
