@@ -39,7 +39,7 @@ def test_a_mixture_of_experts_and_its_memory(bench, monkeypatch, device):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     code, out, rows = bench(f"--device {device} --modes generate --cases decode-1 --contenders bf16,qops")
     assert (code, rows) == (0, [(name, "generate", "decode-1") for name in ("bf16", "qops")]), out
-    assert "bf16: the weights take 3.4 MB" in out and "qops: the weights take 0.9 MB" in out
+    assert "bf16: the weights take 3.4 MB" in out and "qops: the weights take 1.0 MB" in out
 
 
 def test_every_call_is_timed_and_only_the_whole_cases_compile_all_blocks(

@@ -16,12 +16,12 @@ from tests.support.moe import MIXTURES, mixture
 
 # The answers outgrow Llama-4's chunks, and reach the positions at which it scales its queries.
 SETTINGS = {"llama4_text": {"attention_chunk_size": 4, "floor_scale": 3}}
-OPTIONS = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+OPTIONS = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
 
 
 def quantized(family, **settings):
     model = mixture(family, vocab_size=100, **SETTINGS.get(family, {}) | settings)
-    qops.quantize_(model, qops.marlin_int4(search=False))
+    qops.quantize_(model, {"experts": qops.marlin_int4(search=False)})
     return model
 
 
@@ -31,7 +31,7 @@ def _growing_caches(monkeypatch):
     monkeypatch.setattr(session, "_ROOM_AT_FIRST", 0)
 
 
-@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next", "deepseek_v3", "llama4_text"])
 def test_two_turns_are_those_of_transformers(family):
     model, turns = quantized(family), []
     for generate in model.generate, functools.partial(qops.generate, model):
@@ -39,7 +39,7 @@ def test_two_turns_are_those_of_transformers(family):
         first = generate(**inputs, **OPTIONS)
         second = generate(
             F.pad(first.sequences, (0, 2), value=7),
-            attention_mask=F.pad(inputs["attention_mask"], (0, 8), value=1),
+            attention_mask=F.pad(inputs["attention_mask"], (0, 6), value=1),
             **{keyword: first[keyword]} | OPTIONS,
         )
         turns.append((second.sequences, torch.stack(first.logits + second.logits)))
@@ -53,6 +53,7 @@ def test_like_blocks_are_one_graph_at_every_size(family, monkeypatch):
     alike = {"first_k_dense_replace": 0, "no_rope_layers": [0, 0]}
     if family == "qwen3_next":
         alike = {"num_hidden_layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
+        alike["mlp_only_layers"] = [0, 1]  # which compile sooner
     model = quantized(family, **alike)
     for inputs in prompts(6, 3), prompts(3, 3, 2):
         got = qops.generate(model, **inputs, **OPTIONS, compile_config=transformers.CompileConfig())

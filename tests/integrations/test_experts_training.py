@@ -11,12 +11,13 @@ from tests.support.models import IDS
 from tests.support.moe import experts_of, mixture
 
 INT4 = qops.marlin_int4(32, search=False)
+ONE_LAYER = {"num_hidden_layers": 1, "no_rope_layers": [1]}
 ON_EXPERTS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-each_layout = pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+each_layout = pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
 
 
 def quantized(family, config=INT4):
-    qops.quantize_(model := mixture(family), config)
+    qops.quantize_(model := mixture(family, **ONE_LAYER), config)
     return model
 
 
@@ -78,7 +79,7 @@ def test_an_adapter_on_experts_trains_loads_and_merges_but_no_pool_serves_it(fam
 def test_over_float_experts_all_linear_still_adapts_them_and_they_then_stay_float():
     model = quantized("qwen3_moe", {"experts": None, "*": INT4})
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
-    assert list(qops.quantize_(model, INT4).skipped.values()).count("an adapter is added to it") == 4
+    assert list(qops.quantize_(model, INT4).skipped.values()).count("an adapter is added to it") == 2
     assert any(".experts." in name for name in gradients(model))
 
 

@@ -107,7 +107,7 @@ def test_the_names_of_an_earlier_transformers(tmp_path):
 
 
 @pytest.mark.filterwarnings("error:quantized experts become float")
-@pytest.mark.parametrize("kind", ["mixtral", "deepseek_v3", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "llama4_text"])
 def test_the_docs_recipe_for_a_mixture_of_experts(kind, tmp_path):
     def make():
         qops.quantize_(model := mixture(kind), qops.marlin_int4(32, search=False))

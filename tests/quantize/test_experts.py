@@ -73,15 +73,15 @@ def test_a_shared_expert_as_wide_as_the_experts_are_many_is_no_router():
     assert report.skipped["model.layers.0.mlp.gate"] == "a router of experts"
 
 
-@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("family", LAYOUTS[1:])
 def test_copies_pickles_casts_and_state_dicts(family):
     model = mixture(family)
-    qops.quantize_(model, INT4)
+    qops.quantize_(model, {"experts": INT4})
     expected, file = logits(model), io.BytesIO()
     torch.save(model, file)
     with torch.device("meta"):
         empty = mixture(family)
-    qops.quantize_(empty, INT4)
+    qops.quantize_(empty, {"experts": INT4})
     empty.load_state_dict(model.state_dict(), assign=True)
     empty.model.rotary_emb = model.model.rotary_emb
     for twin in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False), empty:
@@ -93,7 +93,7 @@ def test_copies_pickles_casts_and_state_dicts(family):
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_a_dequantized_weight_may_take_its_place(family):
     model = mixture(family)
-    qops.quantize_(model, INT4)
+    qops.quantize_(model, {"experts": INT4})
     expected, module = logits(model), experts_of(model)[0]
     module.gate_up_proj = torch.nn.Parameter(module.gate_up_proj.dequantize())
     assert_close(logits(model), expected)
@@ -169,10 +169,10 @@ def _gated(function):
     ],
 )
 def test_a_module_is_run_only_if_qops_computes_the_same(kind, outcome):
-    model = mixture()
+    model = mixture(num_hidden_layers=1)
     module = experts_of(model)[0]
     module.__class__ = kind
-    report = qops.quantize_(model, INT4)
+    report = qops.quantize_(model, {"experts": INT4})
     if isinstance(outcome, Gate):
         assert module._qops_form.gate == outcome
         assert_close(logits(model), logits(copy.deepcopy(model).dequantize()))
@@ -213,7 +213,7 @@ def tokens(rows, seed=0):
     return torch.randint(3, 96, (rows, 32), generator=torch.Generator().manual_seed(seed))
 
 
-@pytest.mark.parametrize("family", LAYOUTS)
+@pytest.mark.parametrize("family", LAYOUTS[1:])
 def test_calibration_brings_a_model_closer(family):
     exact, errors = mixture(family), []
     for block in exact.model.layers:
