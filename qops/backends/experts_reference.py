@@ -1,10 +1,13 @@
 """A block of experts as one linear layer after another, on the rows that each expert got.
 
 The layers are `linear`, so they run on the back end that serves it: on the CPU, the compiled kernel. The host
-reads the routing, which is free there and bars CUDA graphs elsewhere. A *row* is one slot of one token.
+reads the routing, except while a CUDA graph is captured. A *row* is one slot of one token.
 """
 
 from __future__ import annotations
+
+import functools
+import operator
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +18,7 @@ from qops.backends.experts_block import Block
 from qops.layout import PackedWeight
 
 
-def sort_rows(ids: Tensor, count: int) -> tuple[Tensor, dict[int, int]]:
+def _sort_rows(ids: Tensor, count: int) -> tuple[Tensor, dict[int, int]]:
     """The rows that have an expert, in the experts' order, and how many each expert that is in use has."""
     ids = ids.flatten()
     rows = ((ids >= 0) & (ids < count)).nonzero()[:, 0]
@@ -24,30 +27,51 @@ def sort_rows(ids: Tensor, count: int) -> tuple[Tensor, dict[int, int]]:
     return rows[order], dict(zip(used.tolist(), sizes.tolist(), strict=True))
 
 
+def _is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _grouped(x: Tensor, w: PackedWeight, sizes: dict[int, int]) -> Tensor:
-    linear, parts = torch.ops.qops.linear.default, zip(sizes, x.split(list(sizes.values())), strict=True)
-    with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd would cost more than a small expert
-        return torch.cat([linear(rows, *w.expert(expert), None, None) for expert, rows in parts])
+    parts = zip(sizes, x.split(list(sizes.values())), strict=True)
+    return torch.cat([_linear(rows, w.expert(expert)) for expert, rows in parts])
+
+
+def _row_by_row(x: Tensor, w: PackedWeight, experts: Tensor) -> Tensor:
+    """Each row copies its expert, by an index that only the device reads."""
+    stacks = (w.map(operator.itemgetter(index)) for index in experts.split(1))
+    return torch.cat([_linear(row, one.expert(0)) for row, one in zip(x.split(1), stacks, strict=True)])
+
+
+def _linear(x: Tensor, w: PackedWeight) -> Tensor:
+    return torch.ops.qops.linear.default(x, *w, None, None)
 
 
 def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Block) -> Tensor:
-    (tokens, slots), (rows, sizes) = ids.shape, sort_rows(ids, block.num_experts)
-    if not sizes:
-        return torch.zeros_like(x, memory_format=torch.contiguous_format)
-    expert_of_row, weight_of_row = ids.flatten()[rows], weights.flatten()[rows, None].float()
+    (tokens, slots), ids = ids.shape, ids.flatten()
+    if is_blind := _is_capturing(x):
+        rows, expert_of_row = torch.arange(len(ids), device=x.device), ids.clamp(0, block.num_experts - 1)
+        multiply = functools.partial(_row_by_row, experts=expert_of_row)
+    else:
+        rows, sizes = _sort_rows(ids, block.num_experts)
+        expert_of_row, multiply = ids[rows], functools.partial(_grouped, sizes=sizes)
+    if len(rows) == 0:
+        return x.new_zeros(x.shape)
+    weight_of_row = weights.flatten()[rows, None].float()
 
-    sums = _grouped(x.float()[rows // slots], block.gate_up, sizes)
+    sums = multiply(x.float()[rows // slots], block.gate_up)
     if block.weight_input:
         sums *= weight_of_row
     if block.gate_up_bias is not None:
         sums += block.gate_up_bias[expert_of_row]
-
-    results = _grouped(block.hidden(sums).to(x.dtype).float(), block.down, sizes)
+    results = multiply(block.hidden(sums).to(x.dtype).float(), block.down)
     if block.down_bias is not None:
         results += block.down_bias[expert_of_row]
     if not block.weight_input:
         results *= weight_of_row
-    by_slot = results.new_zeros(tokens * slots, x.shape[1]).index_copy_(0, rows, results)
+    if is_blind:
+        results.masked_fill_((ids != expert_of_row)[:, None], 0)
+
+    by_slot = results.new_zeros(len(ids), x.shape[1]).index_copy_(0, rows, results)
     y, *others = by_slot.view(tokens, slots, -1).unbind(1)
     for other in others:
         y += other
@@ -57,7 +81,7 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Block) -> Tensor:
 def gradients(grad_y: Tensor, x: Tensor, ids: Tensor, weights: Tensor, block: Block) -> list[Tensor]:
     """Those of x, the weights and each bias that exists. One expert at a time is decoded, and runs again."""
     (rows, sizes), decode = (
-        sort_rows(ids, block.num_experts),
+        _sort_rows(ids, block.num_experts),
         dispatch.dequantize_backend(x.device).dequantize,
     )
     inputs = x, weights.flatten(), block.gate_up_bias, block.down_bias

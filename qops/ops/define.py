@@ -28,6 +28,7 @@ def define(
     *,
     hands_back: bool = False,
     strides: torch.Tag = torch.Tag.needs_exact_strides,  # Inductor must not pad or permute a packed tensor
+    tags: tuple[torch.Tag, ...] = (),
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
 ) -> Any:
@@ -39,7 +40,7 @@ def define(
     qualified, bracket, signature = schema.partition("(")
     namespace, _, name = qualified.partition("::")
     library = _LIBRARIES[namespace]
-    library.define(name + bracket + signature, tags=(torch.Tag.pt2_compliant_tag, strides))
+    library.define(name + bracket + signature, tags=(torch.Tag.pt2_compliant_tag, strides, *tags))
     op = getattr(getattr(torch.ops, namespace), name).default
     library.impl(name, run, "CompositeExplicitAutograd")
     if fake:

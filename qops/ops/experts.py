@@ -97,7 +97,7 @@ def _experts_in_python(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> T
     # An expert of no width leaves only its bias, which is not worth a kernel's attention.
     backend = dispatch.experts_backend(x.device) if block.width else experts_reference
     tokens = max(_PASS_ELEMENTS // (ids.shape[-1] * max(block.gate_up.extent.shape[1:3])), 1)
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch.autocast(x.device.type, enabled=False):
         passes = zip(*(t.split(tokens) for t in _as_matrices(x, ids, weights)), strict=True)
         y, *others = (backend.experts(*operands, block) for operands in passes)
         return (torch.cat([y, *others]) if others else y).view(x.shape).detach()
@@ -146,5 +146,8 @@ _experts_op = define(
 )
 # An op of its own, since a tracer cannot follow a loop over the experts that are in use.
 _gradients_op = define(
-    f"_qops::experts_backward(Tensor grad_y, {_ARGUMENTS}) -> Tensor[]", _gradients, _gradients_fake
+    f"_qops::experts_backward(Tensor grad_y, {_ARGUMENTS}) -> Tensor[]",
+    _gradients,
+    _gradients_fake,
+    tags=(torch.Tag.cudagraph_unsafe,),
 )

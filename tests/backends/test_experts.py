@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import qops
-from qops.backends import cpu, cpu_kernel
+from qops.backends import cpu, cpu_kernel, experts_reference
+from qops.backends.experts_block import Block
 from qops.scheme import FLOAT_DTYPES
 from tests.backends.test_backends import FLOAT32_AS, ON_CPU, ON_GPU, backend, gpu_kernels  # noqa: F401
 from tests.support.experts import OPTIONS, ROUTINGS, random_case, random_routing
@@ -132,6 +133,17 @@ def test_a_cuda_graph_follows_new_routing_with_the_bits_of_an_eager_call(backend
         y.fill_(torch.nan)
         graph.replay()
         assert torch.equal(y, check(backend, case))
+
+
+def test_while_a_graph_is_captured_the_reference_reads_no_routing(monkeypatch):
+    monkeypatch.setattr(experts_reference, "_is_capturing", lambda _: True)
+    case = random_case("int4_act_order", routing="strays", bias=True)
+    case.check(case.run())
+    x, ids, weights, *stacks = (
+        t.to("meta") for t in (case.x, case.ids, case.weights, case.gate_up, case.down)
+    )
+    block = Block(stacks[0].packed, None, stacks[1].packed, None, "silu", 1.0, 7.0, 0.0, False)
+    assert experts_reference.experts(x, ids, weights, block).shape == x.shape
 
 
 def test_a_long_prompt_takes_several_passes(monkeypatch):
