@@ -87,7 +87,8 @@ class PackedWeight(NamedTuple):
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> PackedWeight:
         """This weight with `fn` applied to each tensor that it has."""
-        return PackedWeight._make([fn(t) if isinstance(t, Tensor) else t for t in self])
+        parts: tuple = self[:-1]
+        return PackedWeight._make([*(t if t is None else fn(t) for t in parts), self.weight_type])
 
     def expert(self, index: int) -> PackedWeight:
         """One weight of a stack, in the stack's own memory."""

@@ -49,12 +49,17 @@ def experts(x: Tensor, ids: Tensor, weights: Tensor, block: Block) -> Tensor:
 
 def _checked(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Block:
     """The arguments after the routing, once all are known to fit together."""
-    for name, t in zip(_NAMES, (x, ids, weights, *rest), strict=True):
-        is_tensor = name.startswith("topk") or (name.endswith("bias") and t is not None)
-        if is_tensor and not isinstance(t, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(t).__name__}")
     gate_up, down = PackedWeight(*rest[:_FIELDS]), PackedWeight(*rest[_FIELDS + 1 : 2 * _FIELDS + 1])
     block = Block(gate_up, rest[_FIELDS], down, *rest[2 * _FIELDS + 1 :])
+    given = {
+        "topk_ids": ids,
+        "topk_weights": weights,
+        "gate_up_bias": block.gate_up_bias,
+        "down_bias": block.down_bias,
+    }
+    for name, t in given.items():
+        if not isinstance(t, Tensor) and (t is not None or name.startswith("topk")):
+            raise TypeError(f"{name} must be a tensor, got {type(t).__name__}")
     for w in gate_up, down:
         w.check(stacked=True)
         if w.weight_type == "qqq":
@@ -111,10 +116,9 @@ def _experts_fake(x: Tensor, *rest: Any) -> Tensor:
 
 def _gradients(grad_y: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> list[Tensor]:
     block = _checked(x, ids, weights, *rest)
+    grad_rows, rows, routes, shares = _as_matrices(grad_y, x, ids, weights)
     with torch.autocast(x.device.type, enabled=False):
-        grad_x, grad_weights, *biases = experts_reference.gradients(
-            *_as_matrices(grad_y, x, ids, weights), block
-        )
+        grad_x, grad_weights, *biases = experts_reference.gradients(grad_rows, rows, routes, shares, block)
     return [grad_x.view(x.shape), grad_weights.view(weights.shape), *biases]
 
 

@@ -37,7 +37,7 @@ def _with_same_tables(weights: Sequence[PackedWeight], scheme: Scheme) -> list[P
         raise ValueError("weights with integer zero points cannot be joined with ones that have float ones")
     neutral = {"zeros": scheme.type.midpoint, "offsets": 0, "channel_scales": 1}
 
-    def table(w: PackedWeight, name: str) -> Tensor:
+    def table(w: PackedWeight, name: str) -> Any:
         if (t := getattr(w, name)) is not None:
             return t.to(dtypes[name])
         shape = w.scales.shape[1:] if name == "channel_scales" else w.scales.shape
@@ -52,12 +52,12 @@ def _with_order(w: PackedWeight, scheme: Scheme, groups: int) -> PackedWeight:
     if order is None:
         order = torch.arange(w.columns, dtype=torch.int32, device=w.codes.device)
     chunks = -(-columns // BLOCK_K) * scheme.type.bits // 4
-    tables = {name: t for name in _TABLES[:-1] if (t := getattr(w, name)) is not None}
-    return w._replace(
-        codes=F.pad(w.codes, (0, 0, 0, chunks - w.codes.shape[1])),
-        order=F.pad(order, (0, columns - w.columns), value=-1),
-        **{name: F.pad(t, (0, 0, 0, groups - len(t))) for name, t in tables.items()},
-    )
+    rows = 0, 0, 0, groups - len(w.scales)
+    tables: dict[str, Any] = {
+        name: F.pad(t, rows) for name in _TABLES[:-1] if (t := getattr(w, name)) is not None
+    }
+    codes = F.pad(w.codes, (0, 0, 0, chunks - w.codes.shape[1]))
+    return w._replace(codes=codes, order=F.pad(order, (0, columns - w.columns), value=-1), **tables)
 
 
 def _each_part(weights: Sequence[PackedWeight], join: Callable[[str, list], Tensor]) -> PackedWeight:
@@ -180,21 +180,15 @@ def _check_alike(weights: Sequence[Any], free_axis: int | None) -> None:
 
     def traits(w: MarlinQTensor) -> dict[str, object]:
         shape = ["any" if dim - w.ndim == free_axis else size for dim, size in enumerate(w.shape)]
-        kind = f"{'transposed ' * w.transposed}{w.scheme.weight_type}"
-        return {
-            "shape": shape,
-            "type": kind,
-            "activations": w.scheme.activations,
-            "dtype": w.dtype,
-            "device": w.device,
-        }
+        scheme = {name: value for name, value in vars(w.scheme).items() if name != "group_size"}
+        return {"shape": shape, **scheme, "transposed": w.transposed, "dtype": w.dtype, "device": w.device}
 
     first = traits(weights[0])
     for index, w in enumerate(weights):
         for name, value in traits(w).items():
             if value != first[name]:
                 raise ValueError(
-                    f"quantized weights cannot be joined: weight 0 has the {name} {first[name]}, "
+                    f"quantized weights cannot be joined: weight 0 has {name} {first[name]}, "
                     f"and weight {index} has {value}"
                 )
 

@@ -39,7 +39,8 @@ def test_each_kind_with_partial_tiles_and_short_last_groups(backend, kind):
 @pytest.mark.parametrize("backend", [*ON_CPU[:2], *ON_GPU], indirect=True)
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_option(backend, name):
-    check(backend, random_case(dtype=torch.float16, device=backend.device, routing="strays", **OPTIONS[name]))
+    for dtype in torch.float16, torch.float32:
+        check(backend, random_case(dtype=dtype, device=backend.device, routing="strays", **OPTIONS[name]))
 
 
 @fast_backends
