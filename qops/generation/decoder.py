@@ -58,7 +58,7 @@ class Decoder:
             model.forward, stop=lambda f: not hasattr(f, "_torchdynamo_orig_callable")
         )
         self.keyword = cache_keyword(model)
-        modules = list(self.owner.modules())
+        modules: list[Any] = list(self.owner.modules())
         configs = {id(m.config): m.config for m in modules if "config" in vars(m)}
         self.changes: list[_Change] = [
             (vars(config), "_attn_implementation_internal", ATTENTION) for config in configs.values()

@@ -17,9 +17,10 @@ def allow_disk_offload() -> None:
 
 
 @functools.cache
-def _tell_peft() -> None:
+def _tell_of_experts() -> None:
     """Not before there is a quantized weight, which may also come from a pickle."""
     import_after("peft.tuners.tuners_utils", "qops.integrations.peft")
+    import_after("transformers.integrations.moe", "qops.integrations.state_dicts")
 
 
-ON_NEW_WEIGHT.append(_tell_peft)
+ON_NEW_WEIGHT.append(_tell_of_experts)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from qops.quantize.experts import attached
 from qops.tensor import MarlinQTensor
 
 # torch.compile and PEFT show a model's attributes as their own, and its parameters under longer names.
@@ -31,6 +32,12 @@ class _QuantizedNames:
         vars(self.contents).update(_modules=model._modules, _parameters=model._parameters)
 
     def __iter__(self) -> Iterator[str]:
+        for module in attached(self.contents).values():
+            from qops.quantize.experts.routed import give_up_if_trained
+
+            give_up_if_trained(
+                module
+            )  # in the first pass it would be too late to have their gradients summed
         yield from self.others
         for name, w in self.contents.named_parameters(remove_duplicate=False):
             if isinstance(w, MarlinQTensor):

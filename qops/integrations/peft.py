@@ -13,14 +13,12 @@ from typing import Any
 
 from torch import nn
 
+from qops.quantize.experts import attached
 from qops.quantize.roles import ROUTER, spared
 
 _tuners: Any = sys.modules["peft.tuners.tuners_utils"]  # its package may be only half imported
-_inject_adapter, _inject_parameters = _tuners.BaseTuner.inject_adapter, _tuners.BaseTuner._inject_parameters
-
-
-def _quantized_experts(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if "_qops_form" in vars(module)}
+_inject_adapter = _tuners.BaseTuner.inject_adapter
+_inject_parameters: Any = getattr(_tuners.BaseTuner, "_inject_parameters", None)  # early releases adapt none
 
 
 @functools.wraps(_inject_adapter)
@@ -28,7 +26,7 @@ def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *args: Any, *
     """To PEFT, "all-linear" also means the experts and the router, which were linear layers once."""
     config = self.peft_config[adapter_name]
     targets = getattr(config, "target_modules", None)
-    if isinstance(targets, str) and targets.lower() == "all-linear" and _quantized_experts(model):
+    if isinstance(targets, str) and targets.lower() == "all-linear" and attached(model):
         warnings.warn(
             '"all-linear" adapts the linear layers, and not the quantized experts or their routers. To train '
             "the experts too, in float, name their parameters in target_parameters",
@@ -46,7 +44,7 @@ def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *args: Any, *
 @functools.wraps(_inject_parameters)
 def inject_parameters(self: Any, peft_config: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     targets = tuple(f".{target}" for target in peft_config.target_parameters)
-    for name, module in _quantized_experts(model).items():
+    for name, module in attached(model).items():
         path = f".{name}".replace(".base_layer", "")
         if any(f"{path}.{attribute}".endswith(targets) for attribute in module._qops_form.names):
             from qops.quantize.experts.routed import give_up
@@ -55,4 +53,5 @@ def inject_parameters(self: Any, peft_config: Any, model: nn.Module, *args: Any,
     return _inject_parameters(self, peft_config, model, *args, **kwargs)
 
 
-_tuners.BaseTuner.inject_adapter, _tuners.BaseTuner._inject_parameters = inject_adapter, inject_parameters
+if _inject_parameters is not None:
+    _tuners.BaseTuner.inject_adapter, _tuners.BaseTuner._inject_parameters = inject_adapter, inject_parameters

@@ -60,6 +60,14 @@ def test_experts_that_are_to_be_trained_become_float_under_their_optimizer(famil
     assert not torch.equal(experts_of(model)[0].gate_up_proj, before)
 
 
+def test_data_parallel_training_passes_over_frozen_experts_alone():
+    model = quantized("gpt_oss", {"experts": INT4})
+    assert "model.layers.0.mlp.experts.down_proj" in set(model._ddp_params_and_buffers_to_ignore)
+    experts_of(model)[0].down_proj.requires_grad = True
+    with turns_float():
+        assert not set(model._ddp_params_and_buffers_to_ignore)
+
+
 @each_layout
 def test_an_adapter_on_experts_trains_loads_and_merges_but_no_pool_serves_it(family, tmp_path):
     config = peft.LoraConfig(r=2, init_lora_weights=False, **ON_EXPERTS)

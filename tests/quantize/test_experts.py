@@ -81,12 +81,15 @@ def test_copies_pickles_casts_and_state_dicts(family):
     torch.save(model, file)
     with torch.device("meta"):
         empty = mixture(family)
-    qops.quantize_(empty, {"experts": INT4})
     empty.load_state_dict(model.state_dict(), assign=True)
     empty.model.rotary_emb = model.model.rotary_emb
-    for twin in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False), empty:
+    twins = copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for twin in *twins, empty:
         assert torch.equal(logits(twin), expected) and all(map(is_quantized, experts_of(twin)))
-        assert_close(logits(copy.deepcopy(twin).dequantize()), expected)
+    for twin in twins:
+        assert_close(logits(twin.dequantize()), expected)
+    (dense := mixture(family)).load_state_dict(model.state_dict())
+    assert_close(logits(dense), expected)
     assert logits(model.to(torch.bfloat16)).dtype == torch.bfloat16
 
 

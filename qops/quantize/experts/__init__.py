@@ -53,13 +53,18 @@ class Experts:
 
 def find_experts(model: nn.Module) -> dict[str, Experts | str]:
     """Each module with stacked experts, by its first name. A string says why qops cannot run that one."""
-    found: dict[str, Experts | str] = {}
-    for name, module in model.named_modules():
-        if getattr(module._parameters.get(DOWN), "ndim", 0) == 3:
-            parent = model.get_submodule(name.rpartition(".")[0]) if name else None
-            form = vars(module).get("_qops_form") or _form_of(module, parent)
-            found[name] = form if isinstance(form, str) else Experts(name, module, parent, form)
-    return found
+    modules = dict(model.named_modules())
+    parents = {child: module for module in reversed(modules.values()) for child in module.children()}
+    found = {name: experts_in(module, parents.get(module), name) for name, module in modules.items()}
+    return {name: experts for name, experts in found.items() if experts is not None}
+
+
+def experts_in(module: nn.Module, parent: nn.Module | None, name: str) -> Experts | str | None:
+    down = module._parameters.get(DOWN)
+    if down is None or nn.parameter.is_lazy(down) or down.ndim != 3:
+        return None
+    form = vars(module).get("_qops_form") or _form_of(module, parent)
+    return form if isinstance(form, str) else Experts(name, module, parent, form)
 
 
 def attach_experts(model: nn.Module) -> None:
@@ -70,13 +75,17 @@ def attach_experts(model: nn.Module) -> None:
                 experts.attach()
 
 
+def attached(model: nn.Module) -> dict[str, Any]:
+    """The modules that run `qops.experts`, by name."""
+    return {name: module for name, module in model.named_modules() if "_qops_form" in vars(module)}
+
+
 def detach_experts(model: nn.Module) -> None:
     """Gives modules their own forward and layout back, once their weights are dense."""
-    for module in model.modules():
-        if "_qops_form" in vars(module):
-            from qops.quantize.experts import routed
+    for module in attached(model).values():
+        from qops.quantize.experts import routed
 
-            routed.detach(module)
+        routed.detach(module)
     if llama4 := sys.modules.get(f"{__name__}.llama4"):
         llama4.unroute(model)
 

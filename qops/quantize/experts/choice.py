@@ -49,7 +49,8 @@ def choose_experts(
             )
         return WeightOnly(chosen) if _takes_activations(chosen) else chosen
 
-    stacks, reasons = [], {}
+    stacks: list[Stack] = []
+    reasons: dict[str, str] = {}
     for name, experts in found.items():
         if isinstance(experts, str):
             asked = isinstance(why := config_for(config, [name], None), Config)

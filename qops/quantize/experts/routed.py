@@ -44,7 +44,6 @@ def attach(module: Any, form: Form) -> None:
     module._qops_form = form
     if not form.weight_input:
         module.config = Pinned(module.config)
-    module.register_load_state_dict_pre_hook(_before_loading)
 
 
 def detach(module: Any) -> None:
@@ -54,15 +53,12 @@ def detach(module: Any) -> None:
         w = getattr(module, name)
         if isinstance(w, MarlinQTensor) or form.transposed or form.interleaved:
             with torch.inference_mode(False), torch.no_grad():
-                dense = _stock_weight(form, name, homes.read((module, name))).contiguous()
+                dense = stock_weight(form, name, homes.read((module, name))).contiguous()
                 if w.requires_grad and isinstance(w, MarlinQTensor):
                     torch.utils.swap_tensors(w, nn.Parameter(dense))
                 else:
                     homes.write([(module, name)], dense, w.requires_grad)
     _unpin(module)
-    hooks = module._load_state_dict_pre_hooks
-    for key in [key for key, wrapped in hooks.items() if wrapped.hook is _before_loading]:
-        del hooks[key]
 
 
 def _unpin(module: Any) -> None:
@@ -78,7 +74,7 @@ def become(module: nn.Module, kind: type[nn.Module]) -> None:
         vars(module)["_old_forward"] = types.MethodType(kind.forward, module)
 
 
-def _stock_weight(form: Form, name: str, w: Tensor) -> Tensor:
+def stock_weight(form: Form, name: str, w: Tensor) -> Tensor:
     return form.from_qops(name, w.dequantize() if isinstance(w, MarlinQTensor) else w)
 
 
@@ -117,19 +113,20 @@ def stays_quantized(module: Any) -> bool:
 @torch.compiler.disable
 def as_float(module: Any) -> Any:
     """The module made float, if it is to be trained. Else a float twin, around a dense weight put into it."""
+    if torch.is_grad_enabled() and give_up_if_trained(module):
+        return module
     form = module._qops_form
     weights = {name: getattr(module, name) for name in form.names}
-    if torch.is_grad_enabled() and any(
-        isinstance(w, MarlinQTensor) and w.requires_grad for w in weights.values()
-    ):
-        give_up(module, "they require a gradient")
-        return module
     twin = copy.copy(module)
-    twin._parameters = module._parameters | {
-        name: _stock_weight(form, name, w) for name, w in weights.items()
-    }
+    twin._parameters = module._parameters | {name: stock_weight(form, name, w) for name, w in weights.items()}
     _unpin(twin)
     return twin
+
+
+def give_up_if_trained(module: Any) -> bool:
+    if trained := any(isinstance(w, MarlinQTensor) and w.requires_grad for w in module.parameters()):
+        give_up(module, "they require a gradient")
+    return trained
 
 
 def give_up(module: Any, why: str) -> None:
@@ -138,10 +135,3 @@ def give_up(module: Any, why: str) -> None:
         stacklevel=2,
     )
     detach(module)
-
-
-def _before_loading(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Release 0.1.0 left experts in float, so the state dicts of its quantized models hold float ones."""
-    given = [state.get(prefix + name) for name in module._qops_form.names]
-    if all(isinstance(w, Tensor) and not isinstance(w, MarlinQTensor) for w in given):
-        give_up(module, "the state dict holds float ones")
