@@ -18,6 +18,8 @@ from qops.quantize.configs import (
     marlin_nvfp4,
     qqq_w4a8,
     w4a8_fp8,
+    w8a8_fp8,
+    w8a8_int8,
 )
 from qops.tensor import MarlinQTensor, QuantizedTokens
 from qops.tensor.experts import experts
@@ -39,6 +41,8 @@ __all__ = [
     "qqq_w4a8",
     "quantize_",
     "w4a8_fp8",
+    "w8a8_fp8",
+    "w8a8_int8",
 ]
 
 lora_ops = sys.modules["qops.lora_ops"] = ops.lora  # the documented name

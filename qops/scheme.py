@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qops.limits import MAX_EXACT_INPUTS, MAX_FEATURES
@@ -15,6 +16,9 @@ FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 PER_CHANNEL = -1
 MIN_GROUP_SIZE = 32
 ACTIVATION_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+TOKEN_GROUP = 128  # the inputs of a token that share a scale, where `scaling` is "group"
+SCALINGS = ("token", "group", "tensor")
+STATIC_REACH = 2.0**60  # of a static scale either way from 1, and of a value over it: no quotient overflows
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -61,6 +65,7 @@ class Scheme:
     weight_type: str
     group_size: int
     activations: str | None = None  # a key of ACTIVATION_DTYPES, or None to take x as it is
+    scaling: str | float = "token"  # the values of x that share a scale, or the static scale of them all
 
     def __post_init__(self) -> None:
         size, fixed = self.group_size, self.type.group_size
@@ -73,10 +78,24 @@ class Scheme:
             raise ValueError(f"group size is {size:,}, and the limit is {MAX_FEATURES:,}")
         if self.activations is not None:
             check_activations(self.weight_type, self.activations)
+        if self.scaling != "token":
+            check_scaling(self.scaling)
+            if not self.is_w8a8:
+                raise ValueError(f"only W8A8 takes the scaling {self.scaling!r}")
+
+    @property
+    def is_w8a8(self) -> bool:
+        return self.activations is not None and self.type.bits == 8
 
     @property
     def type(self) -> WeightType:
         return weight_type_named(self.weight_type)
+
+    def describe_activations(self) -> str:
+        if self.scaling == "token":
+            return f"{self.activations} activations"
+        scaled = f"per {self.scaling}" if isinstance(self.scaling, str) else f"by {self.scaling}"
+        return f"{self.activations} activations scaled {scaled}"
 
     def groups(self, k: int) -> int:
         """How many groups `k` consecutive inputs make. The last may be short."""
@@ -94,8 +113,16 @@ def sums_exactly(weight_type: str, groups: int) -> bool:
 
 
 def check_activations(weight_type: str, activations: str) -> None:
-    if (weight_type, activations) not in (("int4", "int8"), ("int4", "fp8"), ("qqq", "int8")):
+    if weight_type not in {"int8": ("int4", "qqq", "int8"), "fp8": ("int4", "fp8")}.get(activations, ()):
         raise ValueError(f"{weight_type} weights do not take {activations} activations")
+
+
+def check_scaling(scaling: str | float) -> None:
+    if isinstance(scaling, str):
+        if scaling not in SCALINGS:
+            raise ValueError(f"unknown scaling {scaling!r}: expected one of {', '.join(SCALINGS)}")
+    elif not 1 / STATIC_REACH <= scaling <= STATIC_REACH:
+        raise ValueError(f"the activations' static scale is {scaling}, expected from 2^-60 to 2^60")
 
 
 def check_exact_sum(weight_type: str, groups: int, k: int) -> None:
@@ -109,13 +136,35 @@ def saturate_(values: Tensor) -> Tensor:
     return values.round_().clamp_(-128, 127)
 
 
-def round_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each row of `x` as int8 or e4m3 values, and the float32 scale that maps the largest to 127 or 448."""
-    limit = 448 if dtype.is_floating_point else 127
-    peaks = x.abs().amax(-1).float()
-    scales = peaks / torch.full_like(peaks, limit)  # by a number, CUDA would multiply by its reciprocal
-    q = (x.float() / torch.where(scales == 0, 1, scales)[..., None]).clamp_(-limit, limit)
+def largest_code(dtype: torch.dtype) -> int:
+    return 448 if dtype.is_floating_point else 127
+
+
+def round_tokens(x: Tensor, dtype: torch.dtype, scaling: str | float = "token") -> tuple[Tensor, Tensor]:
+    """`x` as int8 or e4m3 values, and a float32 scale for each row, or [..., G] for each of its groups.
+
+    A scale maps the largest value that shares it to 127 or 448. Under a static one, values saturate.
+    """
+    if scaling == "group":
+        groups = F.pad(x, (0, -x.shape[-1] % TOKEN_GROUP)).unflatten(-1, (-1, TOKEN_GROUP))
+        q, scales = round_tokens(groups, dtype)
+        return q.flatten(-2)[..., : x.shape[-1]], scales
+    limit, peaks = largest_code(dtype), x.abs().amax(-1).float()
+    if scaling == "tensor":  # a row that is not finite spoils no other
+        peaks = peaks.maximum(peaks.nan_to_num(0, 0).max())
+    if isinstance(scaling, str):
+        scales = peaks / torch.full_like(peaks, limit)  # by a number, CUDA would multiply by its reciprocal
+        lowest = -limit
+    else:
+        scales = torch.full_like(peaks, scaling).where(peaks < scaling * STATIC_REACH, torch.nan)
+        lowest = -limit if dtype.is_floating_point else -128
+    q = (x.float() / torch.where(scales == 0, 1, scales)[..., None]).clamp_(lowest, limit)
     return (q if dtype.is_floating_point else q.round_()).to(dtype), scales
+
+
+def scale_groups(q: Tensor, scales: Tensor) -> Tensor:
+    """Float `q` [M, K] times the scales [M, G] of its groups."""
+    return q * scales.repeat_interleave(TOKEN_GROUP, dim=1)[:, : q.shape[1]]
 
 
 def code_values(weight_type: str, codes: Tensor) -> Tensor:

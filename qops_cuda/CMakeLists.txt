@@ -45,14 +45,14 @@ add_kernels(attention_kernels SOURCES attention/decode.cu OPTIONS ${gencodes})
 target_sources(qops_cuda PRIVATE attention/binding.cpp attention/plan.cpp)
 add_kernels(experts_kernels SOURCES experts/activate.cu experts/combine.cu experts/sort.cu OPTIONS ${gencodes})
 target_sources(qops_cuda PRIVATE experts/binding.cpp experts/experts.cpp)
-# A translation unit for each format. Marlin's have so few kernels that the headers would take a third of their
-# time, so those go in threes.
+# A translation unit for each format. Marlin's and W8A8's have so few kernels that the headers would take a
+# third of their time, so those go in threes.
 set(waiting ${formats})
 while(waiting)
   list(POP_FRONT waiting format)
   set(unit "-DQOPS_UNIT=QOPS_FORMAT(${format})")
   foreach(_ 2 3)
-    if(waiting AND format MATCHES "^Marlin")
+    if(waiting AND format MATCHES "^Marlin|8A8$")
       list(POP_FRONT waiting next)
       string(APPEND unit "QOPS_FORMAT(${next})")
     endif()

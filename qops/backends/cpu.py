@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qops.backends import invariance
-from qops.backends.reference import epilogue
+from qops.backends.reference import epilogue, take_group_scales
 from qops.backends.reference import quantize_tokens as quantize_tokens
 from qops.layout import BLOCK_K, PackedWeight, unpack_tokens
 from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, saturate_, scale_values, sum_dtype, sums_exactly
@@ -36,9 +36,9 @@ def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor
 
 
 def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
-    inputs, n = unpack_tokens(x, w.columns).float(), w.extent.shape[0]
-    per_channel = w.weight_type == "int4" and len(w.scales) == 1
-    exact = x.dtype == torch.int8 and sums_exactly(w.weight_type, len(w.scales))
+    inputs, by_token = take_group_scales(unpack_tokens(x, w.columns).float(), token_scales)
+    n, per_channel = w.extent.shape[0], w.weight_type != "qqq" and len(w.scales) == 1
+    exact = x.dtype == torch.int8 and by_token is not None and sums_exactly(w.weight_type, len(w.scales))
     inner = w._replace(scales=torch.ones_like(w.scales) if per_channel else w.scales, channel_scales=None)
 
     sums = inputs.new_zeros(len(x), n, dtype=torch.int32 if exact else torch.float32)
@@ -47,7 +47,7 @@ def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | N
         for part, weights in zip(parts, block.split(_EXACT_COLUMNS), strict=True):
             sums += invariance.matmul(part, weights).to(sums.dtype)
     tables = w.scales[0] if per_channel else None, w.channel_scales
-    return epilogue(sums.float(), token_scales, tables, bias, w.extent.dtype)
+    return epilogue(sums.float(), by_token, tables, bias, w.extent.dtype)
 
 
 def dequantize(w: PackedWeight, dtype: torch.dtype) -> Tensor:

@@ -122,14 +122,18 @@ def _tune(thread: int, values: tuple[int, ...]) -> None:
 _tunings = _Tunings()
 
 
-def describe_plan(loop: str, m: int, n: int, k: int, clusters: Sequence[int]) -> str:
-    """The cost model's choice for 4-bit weights. `clusters` counts those of 1 to 8 CTAs that fit."""
+def describe_plan(loop: str, m: int, n: int, k: int, clusters: Sequence[int], shared_kb: int = 228) -> str:
+    """The cost model's choice for 4-bit weights.
+
+    `clusters` counts those of 1 to 8 CTAs that fit. Of an SM's `shared_kb`, a CTA may have all but one.
+    """
     lib = library()
     if isinstance(lib, str):
         raise RuntimeError(lib)
     launches, choice = [], _ints(*_UNTUNED)
+    gpu = _ints(0, *clusters, shared_kb * 1024, (shared_kb - 1) * 1024)
     for is_tail in False, True:
-        if lib.qops_plan(LOOPS.index(loop), m, n, k, _ints(0, *clusters), is_tail, choice):
+        if lib.qops_plan(LOOPS.index(loop), m, n, k, gpu, is_tail, choice):
             tile, split, stages, _, pair, tiles = choice
             then = f"then {tiles} of " * is_tail
             launches.append(

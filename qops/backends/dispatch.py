@@ -25,7 +25,7 @@ def backend(name: str) -> Iterator[None]:
     """Forces a back end in the whole process, for tests and benchmarks.
 
     `name` is "wgmma", "mma", "cuda" (the better of those two), "triton", "cpu" or "reference". A call that
-    the back end cannot serve raises, but Triton stands in for the W4A8 schemes that a CUDA loop lacks.
+    the back end cannot serve raises, but Triton stands in for the 8-bit activations that a CUDA loop lacks.
     Compiled code follows the choice; a captured CUDA graph keeps its own. Where blocks overlap, the newest
     that is still open decides.
     """
@@ -133,6 +133,23 @@ def _a8_module(device: torch.device, forced: str | None) -> ModuleType:
 def a8_backend(device: torch.device) -> ModuleType:
     """`python_backend` for 8-bit activations, of which the CUDA loops serve only the common schemes."""
     return _a8_module(device, _forced)
+
+
+@functools.cache
+def _warn_of_w8a8(device: torch.device) -> None:
+    if choose(device)[0] in cuda.LOOPS:
+        warnings.warn(
+            f"qops is using its slower triton back end for W8A8 on {device} (the CUDA kernels take FP8 in "
+            "a build for sm_89 or later, and blocks in FP8 on Hopper); they do serve the weights alone",
+            stacklevel=2,
+        )
+
+
+def w8a8_backend(device: torch.device) -> ModuleType:
+    """`a8_backend` for 8-bit weights, which have a faster way to run. Warns once of that."""
+    if _forced is None:
+        _warn_of_w8a8(device)
+    return a8_backend(device)
 
 
 @functools.cache

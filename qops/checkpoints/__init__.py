@@ -19,17 +19,20 @@ def from_pretrained(
     filter_fn: Filter | None = None,
     auto_class: Any = None,
     weights_file: str | None = None,
+    w8a8: bool | None = None,
     **kwargs: Any,
 ) -> Any:
     """A transformers or diffusers model from a folder or hub id, in any of the formats that qops reads.
 
     A float checkpoint is quantized as it loads, by `config` and `filter_fn` as in `quantize_`. `auto_class`
     takes the place of the class that the config names. `weights_file` picks one of several safetensors files.
+    `w8a8` says whether 8-bit weights round their activations as the checkpoint asks, or run weight-only. By
+    default, only what qops saved as W8A8 rounds them.
     All else, such as `dtype`, `device_map` and `revision`, goes to transformers.
     """
     from qops.checkpoints.loading import load
 
-    return load(os.fspath(path_or_id), config, filter_fn, auto_class, weights_file, kwargs)
+    return load(os.fspath(path_or_id), config, filter_fn, auto_class, weights_file, w8a8, kwargs)
 
 
 def enable() -> None:

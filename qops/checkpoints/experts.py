@@ -134,6 +134,8 @@ class StoredExperts:
                 raise ValueError(f"{key} is quantized, but the config leaves that layer in float")
             if missing := [f"{part.name}.{tensor}" for tensor in found.required if tensor not in present]:
                 raise ValueError(f"missing {', '.join(missing)}, which the quantization config calls for")
+            if found.rounding:
+                self.dialect.warn_once("W8A8", "qops runs this checkpoint's stacked experts weight-only")
             part.format, known = found, [*known, *found.required, *found.optional]
         part.keys = {tensor: key for tensor, key in part.keys.items() if tensor in known}
 

@@ -15,6 +15,7 @@ from qops.checkpoints.claims import read_config, read_config_dict
 from qops.checkpoints.classes import class_for
 from qops.checkpoints.dialects import QUANTIZED_TENSORS, method_of, parse
 from qops.checkpoints.dialects.settings import respell
+from qops.checkpoints.dialects.w8a8 import SETTING as W8A8_SETTING
 from qops.checkpoints.files import Source
 from qops.checkpoints.quantizer import Request
 from qops.quantize.layers import Configs, Filter
@@ -42,6 +43,7 @@ def load(
     filter_fn: Filter | None,
     auto_class: Any,
     weights_file: str | None,
+    w8a8: bool | None,
     kwargs: dict[str, Any],
 ) -> Any:
     config = kwargs.pop("quantization_config", config)
@@ -62,6 +64,8 @@ def load(
     if not hasattr(kind, "_model_mapping"):  # only an auto class takes it
         kept.pop("code_revision", None)
     opener, found = functools.partial(kind.from_pretrained, path_or_id), take_settings(model_config, source)
+    if found and w8a8 is not None:
+        found[1][W8A8_SETTING] = w8a8
     model = open_model(opener, source, model_config, found, request, weights_file, kwargs | kept)
     if found is None and config is None:
         _warn_of_float(path_or_id)

@@ -44,6 +44,8 @@ class StoredLayer:
         try:
             tensors = {name: files.read(key).to(device) for name, key in keys.items()}
             plain = self.format.decode(tensors, n, k, like.dtype)
+            if self.format.rounding:
+                plain = self.format.rounding.applied(plain, tensors)
             w = from_plain(plain, like.dtype) if is_linear(module) else plain.dequantize(like.dtype)
         except (TypeError, ValueError) as error:
             paths = dict.fromkeys(files.entries[key].path for key in keys.values())  # it may span shards

@@ -27,6 +27,9 @@ _SCHEMES: dict[str, Callable[..., Config]] = {
     "qqq": qops.qqq_w4a8,
     "qqq-channel": functools.partial(qops.qqq_w4a8, -1),
     "w4a8-fp8": qops.w4a8_fp8,
+    "w8a8-fp8": qops.w8a8_fp8,
+    "w8a8-fp8-block": functools.partial(qops.w8a8_fp8, "block"),
+    "w8a8-int8": qops.w8a8_int8,
 }
 SCHEME_NAMES = ", ".join(_SCHEMES)
 
@@ -71,7 +74,7 @@ def config_named(scheme: str, group_size: int | None) -> Config:
         raise ValueError(f"unknown scheme {scheme!r}: expected one of {SCHEME_NAMES}")
     if group_size is None:
         return _SCHEMES[scheme]()
-    if scheme in ("nvfp4", "mxfp4", "qqq-channel"):
+    if scheme in ("nvfp4", "mxfp4", "qqq-channel") or scheme.startswith("w8a8"):
         raise ValueError(f"{scheme} fixes its own group size, so it takes no --group-size")
     return _SCHEMES[scheme](group_size=group_size)
 

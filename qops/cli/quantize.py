@@ -48,7 +48,9 @@ def quantize(
     tokens: Annotated[int, typer.Option(min=2, help="The most tokens to take from that file.")] = 262_144,
     window: text.WindowOption = None,
     field: text.FieldOption = "text",
-    smooth: Annotated[bool, typer.Option(help="For W4A8, let calibration smooth the activations.")] = True,
+    smooth: Annotated[
+        bool, typer.Option(help="For W4A8 and w8a8-int8, let calibration smooth the activations.")
+    ] = True,
     format: Annotated[
         Format | None,
         typer.Option(show_default="qqq or mxfp4 for a model that is all theirs, or else compressed-tensors"),

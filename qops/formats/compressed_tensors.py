@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qops.formats.fields import pack_fields, unpack_fields
 from qops.formats.groups import check_group_index, group_count, read_grouping, stored_grouping
-from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, WEIGHT_TYPES, PlainWeight, Scheme, expect
+from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, TOKEN_GROUP, WEIGHT_TYPES, PlainWeight, Scheme, expect
 
 ALL_CHANNELS = -1
 Peers = Collection[tuple[int, int]]  # K and the group size of weights that a reader needs to be alike
@@ -39,11 +39,16 @@ class Encoding:
     extended: bool = False
     activations: str | None = None
     byte_scales: bool = False  # MXFP8, for writing: a reader sees it in the dtype
+    scaling: str = "token"  # of the activations, for writing: one of SCALINGS, or "static"
+
+    @property
+    def is_w8a8(self) -> bool:
+        return self.activations == self.weight_type
 
     @property
     def unpacked(self) -> bool:
-        """Whether 4-bit codes are written one to a byte, which is how readers expect int8 W4A8."""
-        return (self.weight_type, self.activations) == ("int4", "int8")
+        """Whether integer codes are written one to a byte, which is how readers expect them for int8 x."""
+        return self.activations == "int8" and self.weight_type != "qqq"
 
 
 def read_compressed(
@@ -176,18 +181,24 @@ def write_compressed(plain: PlainWeight, peers: Peers = ()) -> tuple[dict[str, T
     if size is None or (extended and act_order):
         size = plain.scheme.group_size
     encoding = Encoding(name, size, symmetric=plain.zeros is None, act_order=act_order, extended=extended)
-    encoding = replace(encoding, activations=plain.scheme.activations)
 
     tables: dict = {"scales": plain.scales, "zeros": plain.zeros}
     divisor, largest = (common, max(sizes)) if shares else (math.gcd(k, size), size)
-    if name == "fp8" and not (act_order or extended) and (special := _write_fp8_scales(plain, size)):
+    has_blocks = name == "fp8" or plain.scheme.is_w8a8
+    if has_blocks and not (act_order or extended) and (special := _write_block_scales(plain, size)):
         tables["scales"], encoding = special
     elif _FINEST_GROUP <= divisor < largest and not (act_order or extended or kind.group_size):
         tables |= plain.group_columns(torch.arange(0, k, divisor, device=plain.codes.device) // size)
         encoding = replace(encoding, group_size=divisor, true_group_size=largest, or_smaller=shares)
 
+    if not isinstance(scaling := plain.scheme.scaling, str):
+        tensors["input_scale"], scaling = torch.tensor([scaling], dtype=torch.float32), "static"
+    elif scaling == "group" and k <= TOKEN_GROUP:
+        scaling = "token"
+    encoding = replace(encoding, activations=plain.scheme.activations, scaling=scaling)
+
     if encoding.unpacked:
-        tensors["weight"] = plain.codes.view(torch.int8) - kind.midpoint
+        tensors["weight"] = (plain.codes - kind.midpoint).view(torch.int8)
     elif kind.integer:
         tensors["weight_packed"] = pack_fields(plain.codes, kind.bits, axis=1)
         tensors["weight_shape"] = torch.tensor([n, k])
@@ -203,19 +214,19 @@ def write_compressed(plain: PlainWeight, peers: Peers = ()) -> tuple[dict[str, T
     return tensors, encoding
 
 
-def _write_fp8_scales(plain: PlainWeight, size: int) -> tuple[Tensor, Encoding] | None:
+def _write_block_scales(plain: PlainWeight, size: int) -> tuple[Tensor, Encoding] | None:
     """The engines take no FP8 in groups, unless those make a channel, blocks or MXFP8."""
-    scales, k = plain.scales, plain.codes.shape[1]
+    name, scales, k = plain.scheme.weight_type, plain.scales, plain.codes.shape[1]
     if scales.shape[1] == 1:
-        return scales, Encoding("fp8", PER_CHANNEL)
-    if size == _MX_GROUP and k % size == 0 and scales.dtype == torch.bfloat16:
+        return scales, Encoding(name, PER_CHANNEL)
+    if not plain.scheme.is_w8a8 and size == _MX_GROUP and k % size == 0 and scales.dtype == torch.bfloat16:
         exponents = scales.float().to(torch.float8_e8m0fnu)
         if torch.equal(exponents.float(), scales.float()):
             return exponents.view(torch.uint8), Encoding("fp8", size, byte_scales=True)
     for channels in (size, _FP8_BLOCK):
         blocks = scales[::channels]
         if torch.equal(blocks.repeat_interleave(channels, dim=0)[: len(scales)], scales):
-            return blocks, Encoding("fp8", size, channels)
+            return blocks, Encoding(name, size, channels)
     return None
 
 

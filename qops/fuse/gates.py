@@ -84,7 +84,14 @@ def _takes_gate(first: Node, second: Node, product: Node) -> bool:
     y, given = fake(first), arguments(first)
     if not nodes.may_fuse_arithmetic(y.device) or len({*map(shape_and_dtype, (first, second, product))}) > 1:
         return False
-    one_sum = given["weight_type"] == "qqq" or statically_known_true(fake(given["scales"]).shape[0] == 1)
-    if first.target is qops.linear_a8.default and not (fake(given["x"]).dtype == torch.int8 and one_sum):
+    if first.target is qops.linear_a8.default and not _is_one_sum(given):
         return False
     return y.dtype.itemsize == 2 and statically_known_true(y.shape[-1] % 8 == 0)
+
+
+def _is_one_sum(given: dict[str, Any]) -> bool:
+    """Whether the kernel leaves all the scales of a layer with 8-bit activations to its epilogue."""
+    x, kind = fake(given["x"]), given["weight_type"]
+    if fake(given["token_scales"]).ndim == x.ndim or (kind == "int4" and x.dtype != torch.int8):
+        return False
+    return kind == "qqq" or statically_known_true(fake(given["scales"]).shape[0] == 1)

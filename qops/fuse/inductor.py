@@ -10,6 +10,7 @@ from torch._inductor.fx_passes.post_grad import pass_patterns
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 
 from qops.fuse import hook
+from qops.fuse.nodes import CAST, QUANTIZERS
 
 
 def install() -> None:
@@ -19,11 +20,11 @@ def install() -> None:
 
 @functools.cache
 def _share_quantized_tokens() -> None:
-    """Inductor does not merge repeated calls of a custom op. This rule does, for that one op.
+    """Inductor does not merge repeated calls of a custom op. This rule does, for the quantizers.
 
     It runs on the functional graph, where a tensor that was written to between two layers is another node.
     """
-    pattern = CallFunctionVarArgs(torch.ops.qops.quantize_tokens.default)
+    pattern = CallFunctionVarArgs(list(QUANTIZERS))
     register_graph_pattern(pattern, pass_dict=pass_patterns[0])(_reuse_first_call)  # type: ignore[arg-type]
 
 
@@ -40,5 +41,4 @@ def _same_value(a: Any, b: Any) -> bool:
     """Looks through the casts that autocast repeats for each layer."""
     if a is b or not (isinstance(a, torch.fx.Node) and isinstance(b, torch.fx.Node)):
         return a == b
-    pure = torch.ops.qops.quantize_tokens.default, torch.ops.prims.convert_element_type.default
-    return a.target == b.target and a.target in pure and all(map(_same_value, a.args, b.args))
+    return a.target == b.target and a.target in (*QUANTIZERS, CAST) and all(map(_same_value, a.args, b.args))

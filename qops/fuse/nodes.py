@@ -21,6 +21,7 @@ from qops.backends import dispatch
 aten, qops = torch.ops.aten, torch.ops.qops
 CAST = torch.ops.prims.convert_element_type.default
 LAYERS = qops.linear.default, qops.linear_a8.default
+QUANTIZERS = qops.quantize_tokens.default, qops.quantize_scaled.default
 ATTEND = torch.ops._qops.attend.default
 # These keep every element, in its order.
 RESHAPES = {
@@ -45,7 +46,7 @@ PURE = RESHAPES | {
     operator.floordiv,
     operator.mul,
     operator.sub,
-    qops.quantize_tokens.default,
+    *QUANTIZERS,
 }
 
 

@@ -9,11 +9,11 @@ import torch
 from torch.fx import Graph, Node
 
 from qops.fuse import nodes
-from qops.fuse.nodes import CAST, LAYERS, RESHAPES, add_call, aten, fake, qops
+from qops.fuse.nodes import CAST, LAYERS, QUANTIZERS, RESHAPES, add_call, aten, fake, qops
 from qops.ops.norm import MAX_INPUTS
 
 _ADDS = aten.add.Tensor, aten.add.Scalar
-_OURS = *LAYERS, qops.quantize_tokens.default, torch.ops._qops.linear_many.default
+_OURS = *LAYERS, *QUANTIZERS, torch.ops._qops.linear_many.default
 
 
 class Mismatch(Exception):

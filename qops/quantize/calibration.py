@@ -163,9 +163,9 @@ class _Job:
             self.notes |= dict.fromkeys(names, _SINGULAR)
         importance, factor = hessian.importance(), hessian.factor()
         del hessian.sums  # the largest thing here, beside its factor
-        alike = defaultdict(list)
+        alike, peak = defaultdict(list), hessian.peaks.max().item()
         for layer in input.layers:
-            alike[layer.config].append(layer)
+            alike[layer.config.with_input_peak(peak)].append(layer)
         for config, layers in alike.items():
             weights = [self._weight(layer) for layer in layers]
             refined = gptq.refine(weights, [config.quantize(w, importance) for w in weights], factor)

@@ -12,10 +12,20 @@ from torch import Tensor
 
 from qops.limits import check_features
 from qops.quantize import rounding
-from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, PlainWeight, Scheme, check_exact_sum
+from qops.scheme import (
+    ACTIVATION_DTYPES,
+    FLOAT_DTYPES,
+    PER_CHANNEL,
+    SCALINGS,
+    STATIC_REACH,
+    PlainWeight,
+    Scheme,
+    check_exact_sum,
+    largest_code,
+)
 
 GROUP_SIZES = (32, 64, 128, 256, PER_CHANNEL)
-FP8_BLOCK = 128
+BLOCK = 128  # the channels, and the inputs, that share a scale under per="block"
 # Weights rounded at a time: few enough for a CPU's cache, and enough on a GPU to hide the launches.
 _CPU_BLOCK, _GPU_BLOCK = 1 << 18, 1 << 24
 
@@ -27,6 +37,10 @@ class Config(abc.ABC):
     def smooths_for(self) -> str | None:
         """The type of the activations whose outliers calibration is to smooth, if any."""
         return None
+
+    def with_input_peak(self, peak: float) -> Config:
+        """The config for a layer whose inputs reached `peak` in calibration. 0 means that it saw none."""
+        return self
 
     def quantize(self, w: Tensor, importance: Tensor | None = None) -> PlainWeight:
         """Quantizes an [N, K] weight on its own device. `importance`, [K], weights the search's errors."""
@@ -94,6 +108,13 @@ def _check_group_size(size: object) -> None:
         raise ValueError(f"group_size must be 32, 64, 128, 256, -1 (per channel) or None, got {size!r}")
 
 
+def _check_exact_sum(w: Tensor, name: str, config: str) -> None:
+    try:
+        check_exact_sum("int8", 1, w.shape[1])
+    except ValueError as error:
+        raise ValueError(f"{name} is too wide for {config}: {error}") from None
+
+
 def _group_size_for(k: int, size: int | None) -> int:
     return size or next((size for size in (128, 64, 32) if k % size == 0), 128)
 
@@ -140,10 +161,7 @@ class QqqConfig(Config):
 
     def check(self, w: Tensor, name: str) -> None:
         super().check(w, name)
-        try:
-            check_exact_sum("qqq", 1, w.shape[1])
-        except ValueError as error:
-            raise ValueError(f"{name} is too wide for qqq_w4a8: {error}") from None
+        _check_exact_sum(w, name, "qqq_w4a8")
 
     def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
         scheme = Scheme("qqq", _group_size_for(w.shape[1], self.group_size), "int8")
@@ -169,18 +187,66 @@ class Fp8Config(Config):
             raise ValueError(f"give per={self.per!r} or group_size={self.group_size}, not both")
 
     def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
-        size = FP8_BLOCK if self.per == "block" else _group_size_for(w.shape[1], self.group_size)
-        scheme, tensor_peak = Scheme("fp8", size), _peak(w)
+        size = BLOCK if self.per == "block" else _group_size_for(w.shape[1], self.group_size)
+        return _to_bytes(w, Scheme("fp8", size), self.per)
 
-        def round_groups(groups: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
-            peak = groups.abs().amax(-1, keepdim=True)
-            if self.per == "tensor":
-                peak = tensor_peak.expand_as(peak)
-            elif self.per == "block":
-                peak = torch.cat([rows.amax(0).expand_as(rows) for rows in peak.split(FP8_BLOCK)])
-            return rounding.to_fp8(groups, peak, _scale_dtype(w))
 
-        return PlainWeight(scheme, *_in_blocks(w, None, scheme, round_groups, FP8_BLOCK if self.per else 1))
+def _to_bytes(w: Tensor, scheme: Scheme, per: str | None) -> PlainWeight:
+    """8-bit codes, under scales that take the peak of each group, block or tensor to the largest code."""
+    to_codes, tensor_peak = rounding.to_int8 if scheme.type.integer else rounding.to_fp8, _peak(w)
+
+    def round_groups(groups: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
+        peak = groups.abs().amax(-1, keepdim=True)
+        if per == "tensor":
+            peak = tensor_peak.expand_as(peak)
+        elif per == "block":
+            peak = torch.cat([rows.amax(0).expand_as(rows) for rows in peak.split(BLOCK)])
+        return to_codes(groups, peak, _scale_dtype(w))
+
+    return PlainWeight(scheme, *_in_blocks(w, None, scheme, round_groups, BLOCK if per == "block" else 1))
+
+
+@dataclass(frozen=True)
+class W8a8Config(Config):
+    kind: str  # of the weights and of the activations
+    per: str
+    scaling: str
+    smooth: bool
+    input_peak: float | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.per not in ("channel", "tensor", "block"):
+            raise ValueError(f"per must be 'channel', 'tensor' or 'block', got {self.per!r}")
+        if self.scaling not in (*SCALINGS, "static"):
+            raise ValueError(
+                f"scaling must be 'token', 'group', 'tensor', 'static' or None, got {self.scaling!r}"
+            )
+
+    @property
+    def smooths_for(self) -> str | None:
+        # The search judges a scale for each token. A group's own scale confines an outlier already.
+        return self.kind if self.smooth and self.scaling != "group" else None
+
+    def with_input_peak(self, peak: float) -> Config:
+        return replace(self, input_peak=peak) if self.scaling == "static" else self
+
+    def check(self, w: Tensor, name: str) -> None:
+        super().check(w, name)
+        if self.scaling == "static" and self.input_peak is None:
+            raise ValueError(
+                f"{name} cannot take scaling='static' without data: call quantize_ with calibration="
+            )
+        if self.kind == "int8" and self.per != "block":
+            _check_exact_sum(w, name, "w8a8_int8")
+
+    def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
+        scaling: str | float = self.scaling
+        if scaling == "static":
+            scale = (self.input_peak or 0) / largest_code(ACTIVATION_DTYPES[self.kind])
+            scale = torch.tensor(scale, dtype=torch.float32, device="cpu").item()  # as files hold it
+            scaling = scale if 1 / STATIC_REACH <= scale <= STATIC_REACH else "token"
+        size = BLOCK if self.per == "block" else PER_CHANNEL
+        return _to_bytes(w, Scheme(self.kind, size, self.kind, scaling), self.per)
 
 
 @dataclass(frozen=True)
@@ -256,3 +322,22 @@ def w4a8_fp8(group_size: int | None = 128, *, search: bool = True, smooth: bool 
     Only Hopper GPUs round the activations. Anywhere else it warns once, and runs weight-only.
     """
     return IntegerConfig(4, group_size, True, search, "fp8", smooth)
+
+
+def w8a8_fp8(per: str = "channel", *, scaling: str | None = None, smooth: bool = False) -> Config:
+    """E4M3 weights, with a scale `per` "channel", "tensor" or 128 x 128 "block", times FP8 activations.
+
+    `scaling` gives the activations a scale for each "token", each "group" of 128 inputs of a token or each
+    "tensor", or a "static" one that calibration finds. None takes groups for blocks, and else tokens.
+    `smooth` lets calibration move the activations' outliers into the weights.
+    """
+    return W8a8Config("fp8", per, _scaling_for(per, scaling), smooth)
+
+
+def w8a8_int8(per: str = "channel", *, scaling: str | None = None, smooth: bool = True) -> Config:
+    """Symmetric int8 weights times int8 activations, with the options of `w8a8_fp8`."""
+    return W8a8Config("int8", per, _scaling_for(per, scaling), smooth)
+
+
+def _scaling_for(per: str, scaling: str | None) -> str:
+    return ("group" if per == "block" else "token") if scaling is None else scaling

@@ -32,6 +32,7 @@ class Hessian:
 
     def __init__(self, k: int, device: torch.device) -> None:
         self.sums = torch.zeros(k, k, dtype=torch.float32, device=device)  # only the lower triangle counts
+        self.peaks = self.sums.new_zeros(k)  # each input's largest magnitude
         self.samples: list[Tensor] = []
         self._fingerprints: list[Tensor] = []
         generator = torch.Generator().manual_seed(0)
@@ -45,6 +46,8 @@ class Hessian:
         panel = -(-k // (128 * _PANELS)) * 128
         for tokens in x.split(_TOKENS_AT_A_TIME):
             tokens = tokens.float()
+            if len(tokens):
+                self.peaks = self.peaks.maximum(tokens.abs().amax(0))
             # Panels that end at the diagonal take little more than half the work of the square.
             for start in range(0, k, panel):
                 stop = start + panel
@@ -74,6 +77,7 @@ class Hessian:
 
     def divide_inputs(self, scales: Tensor) -> None:
         self.sums.div_(scales).div_(scales[:, None])
+        self.peaks /= scales
 
     def importance(self, scales: Tensor | float = 1) -> Tensor:
         """The diagonal for inputs divided by `scales`, pulled towards a constant where the tokens are few."""

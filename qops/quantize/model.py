@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,6 +46,8 @@ def quantize_model(
     # A tensor's device has the index that "cuda" leaves out, and making one shows at once that it exists.
     device = homes.device if device is None else device
     device = None if device is None else torch.empty(0, device=device).device
+    if calibration is not None:
+        layers = [replace(layer, config=layer.config.with_input_peak(0)) for layer in layers]
     # Each float weight is freed as it is replaced, so nothing can be undone: refuse first.
     for layer in *layers, *stacks:
         name = f"the weight of layer {layer.name!r}" if layer.name else "the model's weight"
@@ -148,7 +151,7 @@ def _describe(layer: Layer) -> str:
     assert isinstance(w, MarlinQTensor)
     size = w.scheme.group_size
     groups = "per channel" if size == PER_CHANNEL else f"groups of {size}"
-    activations = f", {w.scheme.activations} activations" if w.scheme.activations else ""
+    activations = f", {w.scheme.describe_activations()}" if w.scheme.activations else ""
     if isinstance(layer.config, WeightOnly):
         activations = ", float activations (experts take no 8-bit ones)"
     return f"{w.scheme.weight_type}, {groups}{', zero points' * (w.packed.zeros is not None)}{activations}"

@@ -109,12 +109,22 @@ def to_qqq(
     return below.add_(miss_above < miss_below).add_(8).to(torch.uint8), group, channel
 
 
+def _scale_to_peak(peak: Tensor, largest: float, dtype: torch.dtype) -> Tensor:
+    scale = stored_scale(peak / largest, dtype)
+    # A scale that was rounded up must not take the largest code to Inf.
+    overflows = scale * largest > torch.finfo(dtype).max
+    return torch.where(overflows, stored_scale(scale * (1 - torch.finfo(dtype).eps), dtype), scale)
+
+
+def to_int8(w: Tensor, peak: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """As `to_fp8`, for integers from -127 to 127."""
+    scale = _scale_to_peak(peak, 127, dtype)
+    return (w / scale).round_().clamp_(-127, 127).add_(128).to(torch.uint8), scale.to(dtype)
+
+
 def to_fp8(w: Tensor, peak: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """E4M3 codes, and scales of `dtype` that take `peak` to the largest code."""
-    scale = stored_scale(peak / FP8_MAX, dtype)
-    # A scale that was rounded up must not take the largest code to Inf.
-    overflows = scale * FP8_MAX > torch.finfo(dtype).max
-    scale = torch.where(overflows, stored_scale(scale * (1 - torch.finfo(dtype).eps), dtype), scale)
+    scale = _scale_to_peak(peak, FP8_MAX, dtype)
     codes = (w / scale).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
     return codes.view(torch.uint8), scale.to(dtype)
 

@@ -84,4 +84,4 @@ class WeightOnly(Config):
 
     def _quantize(self, w: Tensor, importance: Tensor | None) -> PlainWeight:
         plain = self.config._quantize(w, importance)
-        return replace(plain, scheme=replace(plain.scheme, activations=None))
+        return replace(plain, scheme=replace(plain.scheme, activations=None, scaling="token"))

@@ -114,7 +114,7 @@ class MarlinQTensor(Tensor):
         names = tuple(parts_of(self))
         self._flat = (
             list(names),
-            (scheme.weight_type, scheme.group_size, scheme.activations, transposed, names),
+            (scheme.weight_type, scheme.group_size, scheme.activations, scheme.scaling, transposed, names),
         )
         self.__dict__.pop("_signature", None)
         is_real = type(packed.codes) is Tensor  # and no tracer's stand-in
@@ -234,6 +234,7 @@ class MarlinQTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         activations = f"activations={self.scheme.activations}, " if self.scheme.activations else ""
+        activations += f"scaling={self.scheme.scaling}, " * (self.scheme.scaling != "token")
         return (
             f"MarlinQTensor({self.scheme.weight_type}, group_size={self.scheme.group_size}, {activations}"
             f"shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -252,6 +253,8 @@ class MarlinQTensor(Tensor):
             "transposed": self.transposed,
             "parameter": isinstance(self, nn.Parameter),
         }
+        if self.scheme.scaling != "token":
+            state["scaling"] = self.scheme.scaling
         if self.ndim == 3:
             return _unpickle, (STACK_VERSION, state | {"stacked": True})
         return _unpickle, (LAYOUT_VERSION, state)
@@ -409,7 +412,8 @@ def _unpickle(version: int, state: dict[str, Any]) -> Tensor:
     stacked = state.get("stacked", False)
     if version != (known := STACK_VERSION if stacked else LAYOUT_VERSION):
         raise ValueError(f"a weight was saved in format {version}, and this qops reads {known}: upgrade qops")
-    scheme = Scheme(state["weight_type"], state["group_size"], state.get("activations"))
+    activations = state.get("activations"), state.get("scaling", "token")
+    scheme = Scheme(state["weight_type"], state["group_size"], *activations)
     w = assemble(state["parts"], scheme, state["transposed"])
     w.packed.check(stacked)
     return nn.Parameter(w, requires_grad=False) if state["parameter"] else w
@@ -472,12 +476,14 @@ def _product(
         return y if bias is None else y + bias
     fused = bias if bias is None or (bias.ndim == 1 and bias.shape[0] != 1) else None
     activations = w.scheme.activations
-    if activations is None or (activations == "fp8" and not dispatch.fp8_runs(x.device)):
+    if activations is None or (
+        activations == "fp8" and packed.weight_type == "int4" and not dispatch.fp8_runs(x.device)
+    ):
         y = ops.linear(x, packed, fused)
     else:
         if x.dtype != packed.extent.dtype:
             packed = packed._replace(extent=packed.extent.to(x.dtype))
-        y = a8.linear(x, packed, fused, ACTIVATION_DTYPES[activations])
+        y = a8.linear(x, packed, fused, ACTIVATION_DTYPES[activations], w.scheme.scaling)
     return y.add_(bias) if fused is None and bias is not None else y  # it broadcasts in another way
 
 

@@ -169,7 +169,7 @@ def _storage_format(w: MarlinQTensor) -> str:
     parts = (f"{name} {t.dtype} {list(t.shape)}" for name, t in parts_of(w).items() if name != "extent")
     kind = f"{'transposed ' * w.transposed}{w.scheme.weight_type} {list(w.shape)}"
     if w.scheme.activations:
-        kind += f" for {w.scheme.activations} activations"
+        kind += f" for {w.scheme.describe_activations()}"
     return f"{kind} with group size {w.scheme.group_size} ({', '.join(parts)})"
 
 

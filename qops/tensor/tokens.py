@@ -71,5 +71,5 @@ def _linear(input: QuantizedTokens, weight: Tensor, bias: Tensor | None = None) 
         dtype = torch.get_autocast_dtype(q.device.type)
         w, bias = w._replace(extent=w.extent.to(dtype)), None if bias is None else bias.to(dtype)
     if bias is not None and is_transformed():
-        return a8.linear_quantized(q, input.scales, w) + bias
-    return a8.linear_quantized(q, input.scales, w, bias)
+        return a8.linear_quantized(q, input.scales, w, None, weight.scheme.activations) + bias
+    return a8.linear_quantized(q, input.scales, w, bias, weight.scheme.activations)

@@ -23,7 +23,7 @@ std::vector<Tensor> run(std::span<Operands> weights, Gate gate = {}) {
   };
   for (int part = 0; part < all.count; ++part) {
     const std::optional<Gemm> g = weights[part].describe(*loop);
-    if (!g) return {};
+    if (!g || (g->activation == Element::kE4m3 && !device_at(device)->multiplies_e4m3)) return {};
     all.parts[part] = *g;
     if (kind(*g) != kind(all.parts[0]) || (gate.is_on() && g->n != all.parts[0].n)) return {};
   }
@@ -111,16 +111,15 @@ void linear_many(StableIValue* stack, uint64_t, uint64_t) {
   }
 }
 
-void quantize_tokens_op(StableIValue* stack, uint64_t, uint64_t) {
-  Tensor x = to<Tensor>(stack[0]);
-  const auto dtype = to<ScalarType>(stack[1]);
+// Leaves the values and the scales on the stack. Returns false if the library cannot serve the call.
+bool quantize(StableIValue* stack, Tensor x, ScalarType dtype, float static_scale = 0,
+              bool in_groups = false) {
   require(x.dim() > 0 && is_float(x), "x", "must be [..., K] of float16, bfloat16 or float32");
   const bool integers = dtype == ScalarType::Char;
   require(integers || dtype == ScalarType::Float8_e4m3fn, "dtype", "must be int8 or float8_e4m3fn");
   const int device = x.get_device_index();
   const DeviceGuard guard(device);
-  if (!choose_loop(device) || x.numel() == 0)
-    return call_python("_qops::quantize_tokens_in_python", stack, x, dtype);
+  if (!choose_loop(device) || x.numel() == 0) return false;
 
   std::vector<int64_t> sizes = x.sizes().vec();
   const int64_t k = sizes.back(), m = x.numel() / k;
@@ -132,12 +131,32 @@ void quantize_tokens_op(StableIValue* stack, uint64_t, uint64_t) {
   sizes.back() = round_up<int64_t>(k, kRowBytes);
   const Tensor codes =
       empty(sizes, integers ? aoti_torch_dtype_int8() : aoti_torch_dtype_float8_e4m3fn(), device);
-  const Tensor scales = empty({sizes.data(), sizes.size() - 1}, aoti_torch_dtype_float32(), device);
-  quantize_tokens({x.const_data_ptr(), element_of(x), *row_stride(x), int(m), int(x.sizes().back()),
-                   element_of(codes), codes.data_ptr(), static_cast<float*>(scales.data_ptr())},
-                  current_queue(device));
+  sizes.back() /= kRowBytes;
+  const Tensor scales = empty({sizes.data(), sizes.size() - !in_groups}, aoti_torch_dtype_float32(), device);
+  quantize_tokens(
+      {x.const_data_ptr(), element_of(x), *row_stride(x), int(m), int(x.sizes().back()), element_of(codes),
+       codes.data_ptr(), static_cast<float*>(scales.data_ptr()), static_scale, in_groups},
+      current_queue(device));
   stack[0] = from(codes);
   stack[1] = from(scales);
+  return true;
+}
+
+void quantize_tokens_op(StableIValue* stack, uint64_t, uint64_t) {
+  const auto x = to<Tensor>(stack[0]);
+  const auto dtype = to<ScalarType>(stack[1]);
+  if (!quantize(stack, x, dtype)) call_python("_qops::quantize_tokens_in_python", stack, x, dtype);
+}
+
+void quantize_scaled_op(StableIValue* stack, uint64_t, uint64_t) {
+  const auto x = to<Tensor>(stack[0]);
+  const auto dtype = to<ScalarType>(stack[1]);
+  const std::string scaling = take_string(stack[2]);
+  const auto scale = to<double>(stack[3]);
+  const bool is_static = scaling == "static" && scale >= 0x1p-60 && scale <= 0x1p60;
+  const bool in_groups = scaling == "group";
+  if (!(is_static || in_groups) || !quantize(stack, x, dtype, is_static ? scale : 0, in_groups))
+    call_python("_qops::quantize_scaled_in_python", stack, x, dtype, scaling, scale);
 }
 
 void rms_norm_op(StableIValue* stack, uint64_t, uint64_t) {
@@ -170,6 +189,7 @@ STABLE_TORCH_LIBRARY_IMPL(qops, CUDA, library) {
   library.impl("linear", &linear);
   library.impl("linear_a8", &linear_a8);
   library.impl("quantize_tokens", &quantize_tokens_op);
+  library.impl("quantize_scaled", &quantize_scaled_op);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_qops, CUDA, library) {

@@ -65,8 +65,9 @@ struct Operands {
       if (channel_scales) return {};  // the epilogue has room for one table
       std::swap(g.scales, g.out.channel_scales);
     }
+    if (info(g.format).scales_x_groups()) std::swap(g.x_scales, g.out.token_scales);
     if (packed_tokens) {
-      require(info(g.format).scales_sums || columns() < kExactInputs, "the weight",
+      require(type != Element::kInt8 || info(g.format).scales_sums || columns() < kExactInputs, "the weight",
               "has too many inputs for exact int32 sums");
       g.x = dense_data<char>("x", x, device(), x.sizes().vec());
       g.x_stride = width;
@@ -149,8 +150,13 @@ struct Operands {
     }
     if (token_scales) {
       require(element_of(*token_scales) == Element::kFloat, "token_scales", "must be float32");
-      g.out.token_scales = dense_data<float>("token_scales", *token_scales, device(),
-                                             {x.sizes().data(), x.sizes().size() - 1}, false);
+      std::vector<int64_t> sizes = x.sizes().vec();
+      if (packed_tokens && token_scales->dim() == x.dim()) {
+        g.x_groups = sizes.back() /= kRowBytes;
+      } else {
+        sizes.pop_back();
+      }
+      g.out.token_scales = dense_data<float>("token_scales", *token_scales, device(), sizes, false);
     }
     if (bias) {
       require(element_of(*bias) == type, "bias", "must have the dtype of the result");

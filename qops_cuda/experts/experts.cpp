@@ -1,6 +1,8 @@
 // Plans a block of experts, takes its scratch and queues its kernels.
 #include "experts/experts.h"
 
+#include "runtime/context.h"
+
 namespace qops {
 namespace {
 
@@ -22,7 +24,7 @@ bool run_experts(Loop loop, Experts e, Queue queue, const Allocate& allocate) {
   const auto plans = plan_experts(works, tuning);
   if (!plans) return false;
   const auto& [first, second] = *plans;
-  check(cudaSetDevice(queue.device));
+  ensure_context(queue.device);
 
   // Only TMA needs an expert to start at a whole grain. The rows in between are never read into a result.
   const Tile tile = tiles_of(loop)[first.tile];

@@ -45,7 +45,8 @@ constexpr std::optional<Format> choose_format(const WeightType& type, Layout lay
   for (int i = 0; i < std::ssize(kFormats); ++i) {
     const FormatInfo& f = kFormats[i].info;
     if (kFormats[i].weight_type == type.name && f.layout == layout && accepts(f.tokens, g) &&
-        1 << g.group_shift >= f.group_inputs && accepts(f.scales, g, loop) && accepts(f.zeros, g))
+        1 << g.group_shift >= f.group_inputs && accepts(f.scales, g, loop) && accepts(f.zeros, g) &&
+        (g.x_groups == 1 || f.scales_x_groups()))
       return Format(i);
   }
   return {};

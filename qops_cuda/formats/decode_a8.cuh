@@ -1,5 +1,5 @@
-// Decoders from 4-bit codes to 8-bit operands, with the interface of decode.cuh. Register 0 of a word takes
-// its even nibbles and register 1 its odd ones; quantize_tokens.cu stores x in the order that this implies.
+// Decoders to 8-bit operands, with the interface of decode.cuh. Register 0 of a 4-bit word takes its even
+// nibbles and register 1 its odd ones; quantize_tokens.cu stores x in the order that this implies.
 #pragma once
 
 #include "formats/decode.cuh"
@@ -51,6 +51,19 @@ struct E4m3Nibbles {
   QOPS_DEVICE uint32_t decode(uint32_t word, int i, int) const {
     const uint32_t magnitudes = __vabsdiffu4(word >> 4 * i & 0x0f0f0f0f, 0x08080808);
     return magnitudes | (~(word << 4 * (1 - i)) & 0x80808080);
+  }
+};
+
+// 8-bit codes are operands already, but for the bits in kFlip. A word holds 16 inputs where an MMA takes 32,
+// so this decoder is given both of a chunk's, and interleaves them as x is interleaved.
+template <uint32_t kFlip>
+struct Bytes {
+  static constexpr float kResultScale = 1;
+  Bytes() = default;
+  QOPS_DEVICE Bytes(Entries, Entries) {}
+
+  QOPS_DEVICE uint32_t decode(uint32_t first, uint32_t second, int i, int) const {
+    return ptx::permute_bytes(first, second, 0x6240 + 0x1111 * i) ^ kFlip * 0x01010101;
   }
 };
 

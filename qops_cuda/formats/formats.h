@@ -69,6 +69,8 @@ struct FormatInfo {
   constexpr int chunk_inputs() const { return 256 / bits; }
   constexpr int fragment_inputs() const { return 32 / x_bytes; }  // of one MMA
   constexpr bool is_marlin() const { return layout == Layout::kMarlin; }
+  // W8A8 in blocks puts the scales of x on each group's sums too, and leaves none to the epilogue.
+  constexpr bool scales_x_groups() const { return scales_sums && bits == 8; }
   constexpr bool is_wide() const { return scales == Scales::kAny; }
 };
 

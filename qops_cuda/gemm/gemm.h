@@ -61,19 +61,20 @@ struct Gemm {
   const char* x;     // rows aligned to 16 bytes
   int64_t x_stride;  // in bytes
   const char* codes;
-  Table scales;  // [groups, padded n]; absent for kChannelA8
+  Table scales;  // [groups, padded n]; absent for Scales::kChannel
   Table zeros;   // bytes are integer zero points, and floats are offsets; may be absent
   int groups;
   int group_shift;  // input k is in group k >> group_shift
   Output out;
+  const float* x_scales;  // [m, x_groups], in place of out.token_scales: see FormatInfo::scales_x_groups
+  int x_groups = 1;       // or one for each kRowBytes inputs
 
   constexpr int tiles() const { return ceil_div(n, kTileChannels); }
   constexpr int padded_n() const { return tiles() * kTileChannels; }
 
-  // Whether results can leave in aligned rows of 16 bits, with token scales just where x has 8 bits.
+  // Whether results can leave in aligned rows of 16 bits, with token scales only where x has 8 bits.
   constexpr bool has_plain_output() const {
-    return size_of(out.type) == 2 && n % 8 == 0 &&
-           (out.token_scales != nullptr) == (size_of(activation) == 1);
+    return size_of(out.type) == 2 && n % 8 == 0 && (!out.token_scales || size_of(activation) == 1);
   }
 };
 
@@ -137,6 +138,8 @@ struct TokenQuantization {
   Element code_type;
   void* codes;  // [m, k padded to whole rows]
   float* scales;
+  float static_scale;  // or 0, for a scale from each token's own values
+  bool in_groups;      // a scale for each kRowBytes inputs
 };
 
 // See rms_norm.cu. All are dense and aligned to 16 bytes.

@@ -3,6 +3,8 @@
 #include <mutex>
 #include <utility>
 
+#include "runtime/context.h"
+
 namespace qops {
 namespace {
 
@@ -96,7 +98,7 @@ bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const A
   const auto schedule = schedule_for(workload_of(loop, all, !in_place, queue.device));
   if (!schedule) return false;
   const auto& [head, tail] = *schedule;
-  check(cudaSetDevice(queue.device));  // a new thread has no context yet, and tensor maps need one
+  ensure_context(queue.device);
 
   Gemm& g = all.parts[0];
   if (in_place) {

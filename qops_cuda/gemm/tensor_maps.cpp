@@ -3,19 +3,13 @@
 #include <bit>
 
 #include "gemm/layouts/addresses.h"
-#include "runtime/launch.h"
+#include "runtime/context.h"
 
 namespace qops {
 namespace {
 
-// Looked up at run time, so that the library loads on a machine with no driver.
 auto encode_function() {
-  static const auto function = [] {
-    void* address = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000, cudaEnableDefault,
-                                           nullptr));
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(address);
-  }();
+  static const auto function = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   return function;
 }
 

@@ -27,7 +27,8 @@ struct Registers {
 };
 
 constexpr Registers registers_of(Tile tile, FormatInfo format) {
-  const int wanted = tile.sums() * (format.scales_sums ? 2 : 1) + 32 * tile.strips;
+  const int wanted =
+      tile.sums() * (format.scales_sums ? 2 : 1) + 32 * (tile.strips + format.scales_x_groups());
   const bool borrowed = wanted >= (tile.warps() > 8 ? 96 : 128);
   const int warpgroups = tile.warps() / 4, threads = tile.warps() * 32 + (borrowed ? 128 : 32);
   const int at_launch = 65536 / threads / 8 * 8, producer = warpgroups == 2 ? 40 : 32;
@@ -167,7 +168,7 @@ struct Cta {
       if (region.tokens() <= kFewer) return compute<kFewer>(region, cursor, seat);
     }
     typename Config::template SumsOf<kTokens / 8> sums = {};
-    multiply(sums, cursor, seat);
+    multiply(sums, cursor, seat, region.token);
     WeightReader<Config>::sort(sums);
     const Epilogue<Config> epilogue(
         all.parts, region, Config::kInfo.is_marlin() ? finishing_seat<Config>(seat, plan) : seat, gate());
@@ -191,7 +192,7 @@ struct Cta {
   }
 
   template <class Sums>
-  QOPS_DEVICE void multiply(Sums& sums, Cursor& cursor, Seat<kTile> seat) const {
+  QOPS_DEVICE void multiply(Sums& sums, Cursor& cursor, Seat<kTile> seat, int token) const {
     // A lane for each CTA that loads into our stages tells it when one is free.
     const uint32_t own = barriers.empty[0].address();
     const uint32_t empties = ptx::keep(plan.pair == 2 ? ptx::in_cta(seat.lane % 2, own) : own);
@@ -203,11 +204,14 @@ struct Cta {
     // that are never stored.
     std::conditional_t<kTile.batch == 0, MmaStep<Config>, WgmmaStep<Config>> step(g, seat, plan.tokens);
     int in_flight = -1;
-    auto take_stage = [&] {
+    auto take_stage = [&](int k) {
       const char* const stage = shared + cursor.stage * kStage.bytes;
       barriers.full[cursor.stage].wait(cursor.parity);
-      if constexpr (kTile.batch == 0 || Config::kInfo.scales_sums) {
+      if constexpr (kTile.batch == 0) {
         step.multiply(sums, stage);
+        release(cursor.stage);
+      } else if constexpr (Config::kInfo.scales_sums) {
+        step.multiply(sums, stage, XScales(g, token + seat.first_token()), k);
         release(cursor.stage);
       } else {
         step.start(sums, stage, [&] { release(in_flight); });
@@ -219,14 +223,15 @@ struct Cta {
       // ptxas takes that batch's registers for live all round the loop over tiles, and so those of every
       // width.
       ptx::pin(sums);
-      take_stage(), cursor.advance(plan.stages);
+      take_stage(0), cursor.advance(plan.stages);
 #pragma unroll 1
       for (int k = kTile.inputs(); k < ptx::uniform(range.end);
            k += kTile.inputs(), cursor.advance(plan.stages))
-        take_stage();
+        take_stage(k);
     } else {
 #pragma unroll 1
-      for (int k = range.begin; k < range.end; k += kTile.inputs(), cursor.advance(plan.stages)) take_stage();
+      for (int k = range.begin; k < range.end; k += kTile.inputs(), cursor.advance(plan.stages))
+        take_stage(k);
     }
     if constexpr (kTile.batch > 0) step.finish(sums);
     release(in_flight);

@@ -7,12 +7,30 @@
 
 namespace qops {
 
+// A lane's view of `Gemm::x_scales`. They are few, and come through L1.
+class XScales {
+ public:
+  // `token` is the lane's first.
+  QOPS_DEVICE XScales(const Gemm& g, int token) : g_(g), token_(token) {}
+
+  // Of the lane's two tokens in a quad, for the group of input k. Past either end, any scale will do.
+  QOPS_DEVICE float2 load(int quad, int k) const {
+    const float* const column = g_.x_scales + min(unsigned(k) / kRowBytes, g_.x_groups - 1u);
+    auto of = [&](int token) { return column[int64_t{min(token, g_.m - 1)} * g_.x_groups]; };
+    return {of(token_ + quad * 8), of(token_ + quad * 8 + 1)};
+  }
+
+ private:
+  const Gemm& g_;
+  int token_;
+};
+
 template <class Config>
 class WgmmaStep {
   static constexpr Tile kTile = Config::kTile;
   static constexpr int kFragmentInputs = Config::kInfo.fragment_inputs(),
                        kFragments = kTile.batch / kFragmentInputs;
-  static_assert(kTile.warps_n % 4 == 0 && kTile.step / kTile.batch % 2 == 0);
+  static_assert(kTile.warps_n % 4 == 0 && (kTile.step / kTile.batch % 2 == 0 || Config::kInfo.scales_sums));
   using Sums = typename Config::Sums;
   using Fragments = uint32_t[kFragments][kTile.strips][4];
 
@@ -46,7 +64,8 @@ class WgmmaStep {
 
   // A whole step for a format that scales sums. A batch is a group, whose own sums are scaled and then added.
   // The tokens go in two halves, so that the tensor cores work on one while that happens to the other.
-  QOPS_DEVICE void multiply(Sums& sums, const char* stage) {
+  // The stage starts at input k.
+  QOPS_DEVICE void multiply(Sums& sums, const char* stage, XScales x_scales, int k) {
     constexpr int kHalves = kTile.step / kTile.batch * 2, kQuads = kTile.quads() / 2;
     const uint64_t x = open(stage);
     typename Config::MmaQuad halves[2][1][kQuads];
@@ -62,8 +81,15 @@ class WgmmaStep {
       if (i == 0) take_turns(1);
       if (i == kHalves + 1) take_turns(0);
       if (group > 0) {
+        float2 by_token[kQuads];
+#pragma unroll
+        for (int quad = 0; quad < kQuads; ++quad) {
+          const int first = k + seat_.warp_k * kTile.step + (group - 1) * kTile.batch;
+          by_token[quad] =
+              Config::kInfo.scales_x_groups() ? x_scales.load(half * kQuads + quad, first) : float2{1, 1};
+        }
         i <= kHalves ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
-        add_scaled(sums[0] + half * kQuads, halves[half][0], scales[(group - 1) % 2]);
+        add_scaled(sums[0] + half * kQuads, halves[half][0], scales[(group - 1) % 2], by_token);
       }
       if (i < kHalves) {
         start_batch<false>(halves[half], a[group % 2], ptx::advance(x, half * kQuads * 8 * kRowBytes),
@@ -102,14 +128,16 @@ class WgmmaStep {
   }
 
   template <class Quad, int kQuads>
-  QOPS_DEVICE static void add_scaled(float4* sums, Quad (&group)[kQuads], float2 scale) {
+  QOPS_DEVICE static void add_scaled(float4* sums, Quad (&group)[kQuads], float2 scale,
+                                     const float2 (&by_token)[kQuads]) {
     ptx::pin(group);
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       const Quad v = group[quad];
       float4& sum = sums[quad];
-      sum = {fmaf(v.x, scale.x, sum.x), fmaf(v.y, scale.x, sum.y), fmaf(v.z, scale.y, sum.z),
-             fmaf(v.w, scale.y, sum.w)};
+      const float2 t = by_token[quad];
+      sum = {fmaf(v.x, scale.x * t.x, sum.x), fmaf(v.y, scale.x * t.y, sum.y),
+             fmaf(v.z, scale.y * t.x, sum.z), fmaf(v.w, scale.y * t.y, sum.w)};
       ptx::pin(sum);
     }
   }

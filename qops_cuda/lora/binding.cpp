@@ -6,6 +6,7 @@
 #include "binding/torch_abi.h"
 #include "gemm/linear.h"
 #include "lora/lora.h"
+#include "runtime/context.h"
 
 namespace qops::lora {
 namespace {
@@ -35,7 +36,7 @@ class Rows {
     const std::optional<Loop> loop = choose_loop(device_);
     if (!loop || (*loop != Loop::kWgmma && p.m > kMaxPortableRows && !batch_invariant)) return false;
     int sms, major;
-    check(cudaSetDevice(device_));  // a new thread has no context yet
+    ensure_context(device_);
     check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device_));
     check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device_));
     const Plan plan = make_plan(p, sms, *loop == Loop::kWgmma, batch_invariant ? kInvariantPlan : forced);

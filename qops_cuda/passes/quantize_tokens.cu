@@ -1,4 +1,5 @@
-// Quantizes activations to int8 or E4M3 with one scale a token, as qops::quantize_tokens defines it.
+// Quantizes activations to int8 or E4M3 with a scale for each token or group, as `round_tokens` of
+// qops/scheme.py does.
 //
 // The packed weights give a lane pairs of inputs, and 8-bit MMAs want runs of four. A dot product does not
 // mind the order, so x absorbs the difference: each run of 32 is written as 0, 16, 1, 17, ... 15, 31.
@@ -10,7 +11,11 @@ namespace qops {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int kPieceInputs = 16;  // one 16-byte store
+constexpr int kPieceInputs = 16;         // one 16-byte store
+constexpr float kStaticReach = 0x1p60f;  // as in qops/scheme.py
+
+template <bool kIntegers>
+constexpr float kLargestCode = kIntegers ? 127 : 448;
 
 // The inputs of one store: two runs of eight.
 template <class From>
@@ -120,7 +125,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1) quantize_rows(const TokenQuant
   if (lane == 0) largest_of_warp[threadIdx.x / 32] = largest;
   __syncthreads();
   largest = __reduce_max_sync(~0u, lane < blockDim.x / 32 ? largest_of_warp[lane] : 0);
-  const float scale = __uint_as_float(largest) / (kIntegers ? 127.f : 448.f);
+  const float peak = __uint_as_float(largest);
+  float scale = peak / kLargestCode<kIntegers>;
+  if (q.static_scale > 0) scale = peak < q.static_scale * kStaticReach ? q.static_scale : NAN;
   if (threadIdx.x == 0) q.scales[blockIdx.x] = scale;
 
   const Divisor divisor(scale == 0 ? 1 : scale);
@@ -134,23 +141,52 @@ __global__ void __launch_bounds__(kMaxThreads, 1) quantize_rows(const TokenQuant
     extra.load(row, index(i), q.k), out[index(i)] = quantize<kIntegers>(extra, divisor);
 }
 
-template <class From>
+// A CTA for each token, and eight neighbouring lanes for each of its groups.
+template <class From, bool kIntegers>
+__global__ void __launch_bounds__(kMaxThreads, 1) quantize_groups(const TokenQuantization q) {
+  constexpr int kLanes = kRowBytes / kPieceInputs;
+  const From* const row = static_cast<const From*>(q.x) + blockIdx.x * q.x_stride;
+  const int pieces = round_up(q.k, kRowBytes) / kPieceInputs;
+  ptx::wait_for_previous_kernel();
+  ptx::release_next_kernel();
+
+#pragma unroll 1
+  for (int index = threadIdx.x; index < round_up(pieces, 32); index += blockDim.x) {
+    Piece<From> piece;
+    piece.load(row, index, q.k);
+    uint32_t largest = piece.largest_bits(0);
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) largest = max(largest, __shfl_xor_sync(~0u, largest, step));
+    if (index >= pieces) return;
+    const float scale = __uint_as_float(largest) / kLargestCode<kIntegers>;
+    const int64_t at = int64_t{blockIdx.x} * pieces + index;
+    if (index % kLanes == 0) q.scales[at / kLanes] = scale;
+    static_cast<uint4*>(q.codes)[at] = quantize<kIntegers>(piece, Divisor(scale == 0 ? 1 : scale));
+  }
+}
+
+template <class From, bool kIntegers>
 void launch_for(const TokenQuantization& q, Queue queue) {
   // Few tokens finish soonest with a thread for each piece. Many want small CTAs, several to an SM, so that
   // the loads of one overlap the stores of another.
   const int per_thread = q.m > 128 ? 8 / sizeof(From) : 1;
   const int threads = std::min(round_up(ceil_div(q.k, kPieceInputs * per_thread), 32), kMaxThreads);
   const Shape shape = pass_over_tokens(q.m, threads);
-  q.code_type == Element::kInt8 ? launch<quantize_rows<From, true>>(shape, queue, q)
-                                : launch<quantize_rows<From, false>>(shape, queue, q);
+  q.in_groups ? launch<quantize_groups<From, kIntegers>>(shape, queue, q)
+              : launch<quantize_rows<From, kIntegers>>(shape, queue, q);
+}
+
+template <class From>
+void launch_from(const TokenQuantization& q, Queue queue) {
+  (q.code_type == Element::kInt8 ? launch_for<From, true> : launch_for<From, false>)(q, queue);
 }
 
 }  // namespace
 
 void quantize_tokens(const TokenQuantization& q, Queue queue) {
-  (q.type == Element::kFloat  ? launch_for<float>
-   : q.type == Element::kHalf ? launch_for<half>
-                              : launch_for<bfloat16>)(q, queue);
+  (q.type == Element::kFloat  ? launch_from<float>
+   : q.type == Element::kHalf ? launch_from<half>
+                              : launch_from<bfloat16>)(q, queue);
 }
 
 }  // namespace qops

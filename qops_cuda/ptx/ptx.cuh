@@ -193,8 +193,14 @@ QOPS_DEVICE void mma(Quad& d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) 
     QOPS_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
   } else if constexpr (kType == Element::kBFloat16) {
     QOPS_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
-  } else {
+  } else if constexpr (kType == Element::kInt8) {
     QOPS_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  } else {
+#if __CUDA_ARCH__ >= 890
+    QOPS_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+#else
+    __trap();  // see Device::multiplies_e4m3
+#endif
   }
 }
 

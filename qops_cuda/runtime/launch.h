@@ -38,6 +38,7 @@ void rms_norm(const RmsNorm& n, Queue queue);
 
 struct Device {
   bool is_hopper;
+  bool multiplies_e4m3;  // its code was compiled for sm_89 or later
   Gpu gpu;
 };
 

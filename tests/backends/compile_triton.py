@@ -32,6 +32,9 @@ def compile_kernel(arch, kind, dtype, m, n=64, k=1024):
     bias, token_scales = x.new_empty(n), x.new_empty(m, dtype=torch.float32)
     if kind in A8_KINDS:
         q = x.new_empty(m, token_width(k), dtype=torch.int8)
+        if kind == "w8a8_fp8_g128":
+            group_scales = token_scales.new_empty(m, k // 128)
+            return compile_launch(arch, "_gemm", backend.linear, x, w, bias, group_scales)
         return compile_launch(arch, "_gemm_int8", backend.linear_a8, q, token_scales, w, bias)
     return compile_launch(arch, "_gemm", backend.linear, x, w, bias, token_scales)
 

@@ -22,14 +22,14 @@ from tests.support.weights import (
 
 # ruff: noqa: F811
 FP8 = torch.float8_e4m3fn
-INTEGER_KINDS = [kind for kind in A8_KINDS if kind.startswith("qqq") or kind == "a8_channel"]
+INTEGER_KINDS = [kind for kind in A8_KINDS if kind.startswith("qqq") or kind in ("a8_channel", "w8a8_int8")]
 
 
 def check(plain, m, dtype=torch.bfloat16, bias=None):
     q, scales = random_tokens(plain, m)
     w, packed = pack(plain, dtype), pack_tokens(q)
     poison_allocator(m * len(plain.codes) * dtype.itemsize, q.device)
-    y = a8.linear_quantized(packed, scales, w, bias)
+    y = a8.linear_quantized(packed, scales, w, bias, plain.scheme.activations)
     assert_linear_a8(y, q, scales, plain, dtype, bias)
     return y, q, scales
 
@@ -49,7 +49,9 @@ def test_shapes(backend, kind, m, n, k):
 
 
 @pytest.mark.parametrize("backend", ON_GPU[:3], indirect=True)
-@pytest.mark.parametrize("kind", ["qqq_g128", "qqq_g32", "qqq_channel", "a8_g128", "a8_fp8_g128"])
+@pytest.mark.parametrize(
+    "kind", ["qqq_g128", "qqq_g32", "qqq_channel", "a8_g128", "a8_fp8_g128", "w8a8_int8", "w8a8_fp8"]
+)
 def test_a_large_layer_at_each_batch_size(backend, kind):
     plain = backend.weight(kind, 1536, 4096)
     for m in (1, 17, 64, 129, 1025):
@@ -62,7 +64,7 @@ def test_integer_schemes_give_the_same_bits_everywhere(backend, kind, dtype):
     plain = backend.weight(kind, 64, 1280, dtype)
     y, q, token_scales = check(plain, 9, dtype)
     if plain.channel_scales is None:
-        row_scales, integers = plain.scales[:, 0], plain.codes.long() - 8
+        row_scales, integers = plain.scales[:, 0], plain.codes.long() - plain.scheme.type.midpoint
     else:
         row_scales = plain.channel_scales
         integers = exact_terms(replace(plain, channel_scales=torch.ones_like(row_scales)))[0].long()

@@ -69,6 +69,29 @@ def test_every_kernel_for_8_bit_activations(loop, kind, dtype, n):
         assert_linear_a8(y, q[:m], token_scales[:m], plain, dtype, bias)
 
 
+@pytest.mark.parametrize(("dtype", "n"), [(torch.bfloat16, 328), (torch.float32, 331)], ids=str)
+@pytest.mark.parametrize("kind", ["w8a8_fp8", "w8a8_fp8_g128"])
+def test_every_kernel_for_tokens_scaled_in_groups(loop, kind, dtype, n):
+    plain = random_plain(kind, n, 8192 + 64, dtype, "cuda")
+    w, q, scales = pack(plain, dtype), random_tokens(plain, 300)[0], torch.rand(300, 65, device="cuda") / 128
+    x, weight = pack_tokens(q), (w.extent, w.codes, w.scales, None, w.weight_type)
+    for m in every_plan(loop, (1, 2, 3, 8) if loop == "wgmma" else (1,), n):
+        y = torch.ops.qops.linear_a8(x[:m], scales[:m], *weight, None)
+        assert_linear_a8(y, q[:m], scales[:m], plain, dtype)
+
+
+def test_a_green_context_stays_current(loop):
+    if not getattr(getattr(torch.cuda, "green_contexts", None), "SUPPORTED", False):
+        pytest.skip("this PyTorch has no green contexts")
+    x, plain, w, bias = operands("int4_g128", 5, 328, 1024)
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=64, device_id=x.device.index)
+    context.set_context()
+    y = linear(x, w, bias)
+    context.pop_context()  # it raises if another context is on top
+    torch.cuda.synchronize()
+    assert_linear(y, x, plain, bias)
+
+
 @pytest.mark.parametrize("stages", [2, 3])
 @pytest.mark.parametrize("k", [64, 1344])
 def test_more_tiles_than_run_at_once(loop, k, stages):

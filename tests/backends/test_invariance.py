@@ -47,7 +47,8 @@ def test_a_row_of_the_gemm(backend, kind):
         else:
             q, scales = random_tokens(plain, whole.stop)
             y, *others = (
-                a8.linear_quantized(pack_tokens(q[rows]), scales[rows], w, bias) for rows in (whole, *parts)
+                a8.linear_quantized(pack_tokens(q[rows]), scales[rows], w, bias, plain.scheme.activations)
+                for rows in (whole, *parts)
             )
             assert_linear_a8(y, q, scales, plain, dtype, bias)
     for rows, other in zip(parts, others, strict=True):

@@ -8,15 +8,27 @@ from hypothesis import strategies as st
 from qops.backends import cuda
 
 H100 = (132, 66, 39, 30, 22, 17, 15, 15)
-A100 = (108, 0, 0, 0, 0, 0, 0, 0)
+# The SMs, and the shared memory of one in KB.
+WITHOUT_CLUSTERS = {
+    "sm_80": (108, 164),
+    "sm_86": (82, 100),
+    "sm_89": (128, 100),
+    "sm_90": (132, 228),
+    "sm_120": (170, 100),
+}
 
 pytestmark = pytest.mark.skipif(isinstance(cuda.library(), str), reason=str(cuda.library()))
 
 
-def choices(loop, gpu):
+def portable(arch):
+    sms, shared_kb = WITHOUT_CLUSTERS[arch]
+    return (sms, *[0] * 7), shared_kb
+
+
+def choices(loop, *gpu):
     shapes = ((4096, 4096), (4096, 28672), (14336, 4096), (576, 1536))
     return "\n".join(
-        f"{k}x{n}, m={m}: {cuda.describe_plan(loop, m, n, k, gpu)}"
+        f"{k}x{n}, m={m}: {cuda.describe_plan(loop, m, n, k, *gpu)}"
         for k, n in shapes
         for m in (1, 24, 100, 512, 4096)
     )
@@ -49,24 +61,105 @@ def test_choices_on_hopper():
     )
 
 
-def test_choices_without_clusters():
+def test_choices_of_the_portable_loop_on_an_a100():
     assert_expected_inline(
-        choices("mma", A100),
+        choices("mma", *portable("sm_80")),
         """\
-4096x4096, m=1: 8x32x512, split 1, 5 stages
-4096x4096, m=24: 32x128x128, split 6, 5 stages
+4096x4096, m=1: 16x128x256, split 6, 3 stages
+4096x4096, m=24: 32x128x128, split 3, 5 stages
 4096x4096, m=100: 64x128x128, split 3, 3 stages
-4096x4096, m=512: 64x64x128, split 1, 4 stages
-4096x4096, m=4096: 128x128x128, split 1, 2 stages
+4096x4096, m=512: 64x128x128, split 1, 3 stages
+4096x4096, m=4096: 64x128x128, split 1, 3 stages
 4096x28672, m=1: 16x128x256, split 2, 3 stages
 4096x28672, m=24: 32x128x128, split 1, 5 stages
-4096x28672, m=100: 64x64x128, split 1, 4 stages
+4096x28672, m=100: 64x128x128, split 1, 3 stages
+4096x28672, m=512: 64x128x128, split 1, 3 stages
+4096x28672, m=4096: 64x128x128, split 1, 3 stages
+14336x4096, m=1: 16x128x256, split 6, 3 stages
+14336x4096, m=24: 32x128x128, split 3, 5 stages
+14336x4096, m=100: 64x128x128, split 3, 3 stages
+14336x4096, m=512: 64x128x128, split 2, 3 stages
+14336x4096, m=4096: 64x128x128, split 1, 3 stages
+576x1536, m=1: 8x32x512, split 1, 5 stages
+576x1536, m=24: 64x64x128, split 1, 4 stages
+576x1536, m=100: 64x64x128, split 1, 4 stages
+576x1536, m=512: 64x128x128, split 1, 3 stages
+576x1536, m=4096: 128x128x128, split 1, 2 stages""",
+    )
+
+
+def test_choices_of_the_portable_loop_on_an_rtx_3090():
+    assert_expected_inline(
+        choices("mma", *portable("sm_86")),
+        """\
+4096x4096, m=1: 16x128x256, split 2, 3 stages
+4096x4096, m=24: 64x64x128, split 1, 4 stages
+4096x4096, m=100: 64x128x128, split 1, 3 stages
+4096x4096, m=512: 128x128x128, split 1, 2 stages
+4096x4096, m=4096: 128x128x128, split 1, 2 stages
+4096x28672, m=1: 16x128x256, split 1, 3 stages
+4096x28672, m=24: 32x128x128, split 1, 5 stages
+4096x28672, m=100: 128x128x128, split 1, 2 stages
 4096x28672, m=512: 128x128x128, split 1, 2 stages
 4096x28672, m=4096: 128x128x128, split 1, 2 stages
-14336x4096, m=1: 16x128x256, split 6, 3 stages
-14336x4096, m=24: 32x128x128, split 6, 5 stages
-14336x4096, m=100: 128x128x128, split 6, 2 stages
-14336x4096, m=512: 128x128x128, split 5, 2 stages
+14336x4096, m=1: 16x128x256, split 5, 3 stages
+14336x4096, m=24: 32x128x128, split 5, 5 stages
+14336x4096, m=100: 128x128x128, split 5, 2 stages
+14336x4096, m=512: 128x128x128, split 1, 2 stages
+14336x4096, m=4096: 128x128x128, split 1, 2 stages
+576x1536, m=1: 8x32x512, split 1, 5 stages
+576x1536, m=24: 64x64x128, split 1, 4 stages
+576x1536, m=100: 64x64x128, split 1, 4 stages
+576x1536, m=512: 128x128x128, split 1, 2 stages
+576x1536, m=4096: 128x128x128, split 1, 2 stages""",
+    )
+
+
+def test_choices_of_the_portable_loop_on_an_rtx_4090():
+    assert_expected_inline(
+        choices("mma", *portable("sm_89")),
+        """\
+4096x4096, m=1: 8x32x512, split 1, 5 stages
+4096x4096, m=24: 32x128x128, split 4, 5 stages
+4096x4096, m=100: 64x64x128, split 1, 4 stages
+4096x4096, m=512: 128x128x128, split 1, 2 stages
+4096x4096, m=4096: 128x128x128, split 1, 2 stages
+4096x28672, m=1: 16x128x256, split 1, 3 stages
+4096x28672, m=24: 32x128x128, split 1, 5 stages
+4096x28672, m=100: 128x128x128, split 1, 2 stages
+4096x28672, m=512: 128x128x128, split 1, 2 stages
+4096x28672, m=4096: 128x128x128, split 1, 2 stages
+14336x4096, m=1: 8x32x512, split 1, 5 stages
+14336x4096, m=24: 32x128x128, split 4, 5 stages
+14336x4096, m=100: 128x128x128, split 4, 2 stages
+14336x4096, m=512: 128x128x128, split 1, 2 stages
+14336x4096, m=4096: 128x128x128, split 1, 2 stages
+576x1536, m=1: 8x32x512, split 1, 5 stages
+576x1536, m=24: 64x64x128, split 1, 4 stages
+576x1536, m=100: 64x64x128, split 1, 4 stages
+576x1536, m=512: 64x128x128, split 1, 3 stages
+576x1536, m=4096: 128x128x128, split 1, 2 stages""",
+    )
+
+
+def test_choices_of_the_portable_loop_on_an_h100():
+    assert_expected_inline(
+        choices("mma", *portable("sm_90")),
+        """\
+4096x4096, m=1: 8x32x512, split 1, 5 stages
+4096x4096, m=24: 32x128x128, split 8, 5 stages
+4096x4096, m=100: 64x64x128, split 1, 4 stages
+4096x4096, m=512: 64x128x128, split 1, 3 stages
+4096x4096, m=4096: 128x128x128, split 1, 2 stages
+4096x28672, m=1: 16x128x256, split 1, 3 stages
+4096x28672, m=24: 32x128x128, split 1, 5 stages
+4096x28672, m=100: 128x128x128, split 1, 2 stages
+4096x28672, m=512: 128x128x128, split 1, 2 stages
+4096x28672, m=4096: 128x128x128, split 1, 2 stages
+14336x4096, m=1: 8x32x512, split 1, 5 stages
+14336x4096, m=24: 32x128x128, split 8, 5 stages
+14336x4096, m=100: 128x128x128, split 8, 2 stages
+14336x4096, m=512: 128x128x128, split 2, 2 stages
 14336x4096, m=4096: 128x128x128, split 1, 2 stages
 576x1536, m=1: 8x32x512, split 1, 5 stages
 576x1536, m=24: 8x32x512, split 1, 5 stages
@@ -76,10 +169,43 @@ def test_choices_without_clusters():
     )
 
 
+def test_choices_of_the_portable_loop_on_an_rtx_5090():
+    assert_expected_inline(
+        choices("mma", *portable("sm_120")),
+        """\
+4096x4096, m=1: 8x32x512, split 1, 5 stages
+4096x4096, m=24: 32x128x128, split 5, 5 stages
+4096x4096, m=100: 64x64x128, split 1, 4 stages
+4096x4096, m=512: 128x128x128, split 1, 2 stages
+4096x4096, m=4096: 128x128x128, split 1, 2 stages
+4096x28672, m=1: 16x128x256, split 2, 3 stages
+4096x28672, m=24: 32x128x128, split 1, 5 stages
+4096x28672, m=100: 64x128x128, split 1, 3 stages
+4096x28672, m=512: 128x128x128, split 1, 2 stages
+4096x28672, m=4096: 128x128x128, split 1, 2 stages
+14336x4096, m=1: 16x128x256, split 5, 3 stages
+14336x4096, m=24: 32x128x128, split 5, 5 stages
+14336x4096, m=100: 128x128x128, split 5, 2 stages
+14336x4096, m=512: 128x128x128, split 1, 2 stages
+14336x4096, m=4096: 128x128x128, split 1, 2 stages
+576x1536, m=1: 8x32x512, split 1, 5 stages
+576x1536, m=24: 8x32x512, split 1, 5 stages
+576x1536, m=100: 64x64x128, split 1, 4 stages
+576x1536, m=512: 64x128x128, split 1, 3 stages
+576x1536, m=4096: 64x128x128, split 1, 3 stages""",
+    )
+
+
 @pytest.mark.parametrize(
-    ("loop", "gpu"), [("wgmma", H100), ("wgmma", (16, 8, 5, 4, 3, 2, 2, 0)), ("mma", A100)]
+    ("loop", "gpu"),
+    [
+        ("wgmma", (H100,)),
+        ("wgmma", ((16, 8, 5, 4, 3, 2, 2, 0),)),
+        ("mma", portable("sm_80")),
+        ("mma", portable("sm_86")),
+    ],
 )
 @given(m=st.integers(1, 2**24), n=st.integers(1, 2**18), blocks=st.integers(1, 2**12))
 def test_every_shape_has_a_plan_that_gives_each_split_some_inputs(loop, gpu, m, n, blocks):
-    tile, split = cuda.describe_plan(loop, m, n, 64 * blocks, gpu).split(", ")[:2]
+    tile, split = cuda.describe_plan(loop, m, n, 64 * blocks, *gpu).split(", ")[:2]
     assert (int(split.removeprefix("split ")) - 1) * int(tile.split("x")[2]) < 64 * blocks

@@ -18,6 +18,8 @@ CASES = [
     "80,qqq_g32,float16,1",
     "90,qqq_g128,bfloat16,1024",
     "90,qqq_channel,float32,64",
+    "80,w8a8_int8,float16,1",
+    "80,w8a8_fp8_g128,bfloat16,1",
     "80,tokens,bfloat16,1",
     "80,int4_act_order,bfloat16,0",
     "90,nvfp4,float16,0",

@@ -161,7 +161,7 @@ def test_other_kinds_of_w4a8_run_weight_only(edit, side, key, value, fixtures, t
         files.config["quantization_config"]["config_groups"]["group_0"][side][key] = value
         for name in [name for name in files.tensors if side == "weights" and name.endswith("weight_scale")]:
             files.tensors[name.replace("scale", "zero_point")] = files.tensors[name].mul(0).char()
-    with pytest.warns(UserWarning, match="asks for int[48] activations"):
+    with pytest.warns(UserWarning, match="asks for (asymmetric )?int[48] activations"):
         model = qops.from_pretrained(tmp_path, dtype=torch.float32)
     expected = load_file(fixtures / "checkpoints/ct_w4a8_ignore/expected.safetensors")
     assert {s.activations for s in schemes(model).values()} == {None}

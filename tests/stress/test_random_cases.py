@@ -60,14 +60,21 @@ def check_16_bits(plain, w, bias, m, tile, rng):
 def check_8_bits(plain, w, bias, m, tile, rng):
     q, scales = random_tokens(plain, m)
     x = pack_tokens(q)
-    y = with_any_plan(lambda: a8.linear_quantized(x, scales, w, bias), tile, rng)
+    y = with_any_plan(lambda: a8.linear_quantized(x, scales, w, bias, plain.scheme.activations), tile, rng)
     assert_linear_a8(y, q, scales, plain, w.extent.dtype, bias)
 
 
 # No CUDA kernel takes the other W4A8 kinds: each of their shapes would be a compilation for Triton.
 IN_CUDA = {
     "wgmma": [*KINDS, *(kind for kind in A8_KINDS if kind not in ("a8_g32", "a8_fp8_g64"))],
-    "mma": [*KINDS, *(kind for kind in A8_KINDS if kind.startswith("qqq") or kind == "a8_channel")],
+    "mma": [
+        *KINDS,
+        *(
+            kind
+            for kind in A8_KINDS
+            if kind.startswith("qqq") or kind in ("a8_channel", "w8a8_int8", "w8a8_fp8")
+        ),
+    ],
 }
 
 

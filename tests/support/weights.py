@@ -42,6 +42,9 @@ A8_KINDS = {
     "a8_fp8_g128": ("int4", 128, (), "fp8"),
     "a8_fp8_f32_g256": ("int4", 256, ("f32",), "fp8"),
     "a8_fp8_g64": ("int4", 64, (), "fp8"),
+    "w8a8_int8": ("int8", -1, (), "int8"),
+    "w8a8_fp8": ("fp8", -1, ("f32",), "fp8"),
+    "w8a8_fp8_g128": ("fp8", 128, ("f32",), "fp8"),
 }
 
 
@@ -136,20 +139,26 @@ def assert_linear_a8(y, q, token_scales, plain, dtype, bias=None):
 
     An integer sum is exact, which leaves four float32 roundings and the result's own. Sums of scaled groups
     add a walk of float32 roundings. Hopper's fp8 tensor cores keep 13 bits below the largest term of each
-    sum and drop the rest, which is allowed for on a GPU.
+    sum and drop the rest, which is allowed for on a GPU: once, or at each 32 inputs of a sum that runs
+    through all of K. `token_scales` may have a last axis, for groups of 128 inputs.
     """
     w, size = exact_terms(plain)
-    tokens = token_scales.double()[..., None]
+    is_integer, in_groups = q.dtype == torch.int8, token_scales.ndim == q.ndim
+    if in_groups:
+        q = q.double() * token_scales[..., torch.arange(q.shape[-1]) // 128]
+    tokens = torch.ones((), device=q.device) if in_groups else token_scales.double()[..., None]
     bias = torch.zeros((), device=q.device) if bias is None else bias.double()
     product = q.double() @ w.T * tokens
     ref, info = product + bias, torch.finfo(dtype)
     bound = 2**-21 * (product.abs() + bias.abs()) + info.eps / 2 * (ref.abs() + info.smallest_normal)
     norm = (q.double().square() @ size.square().T).sqrt() * tokens.abs()
     bound += 2**-44 * norm  # the reference's own rounding
-    if q.dtype != torch.int8 or (plain.scheme.weight_type != "qqq" and plain.scales.shape[1] > 1):
+    if in_groups or not is_integer or (plain.scheme.weight_type != "qqq" and plain.scales.shape[1] > 1):
         bound += 2**-22 * w.shape[1] ** 0.5 * norm
-    if q.dtype != torch.int8 and q.is_cuda:
+    if not is_integer and q.is_cuda:
         bound += 2**-8 * norm
+        if plain.scheme.is_w8a8 and plain.scales.shape[1] == 1:
+            bound += 2**-13 * w.shape[1] / 32 * (product.abs() + norm)
     assert_within(y, ref, bound, dtype)
 
 

@@ -69,7 +69,11 @@ def indices(draw, size):
 
 def assert_product(y, x, plain, bias=None, compute_dtype=None):
     activations = plain.scheme.activations
-    if activations == "int8" or (activations == "fp8" and dispatch.fp8_runs(x.device)):
+    if (
+        activations == "int8"
+        or plain.scheme.is_w8a8
+        or (activations == "fp8" and dispatch.fp8_runs(x.device))
+    ):
         tokens = round_tokens(x, torch.int8 if activations == "int8" else torch.float8_e4m3fn)
         assert_linear_a8(y, *tokens, plain, x.dtype, bias)
     else:

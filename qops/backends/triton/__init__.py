@@ -18,7 +18,7 @@ from torch import Tensor
 from qops.backends import invariance
 from qops.backends.triton.decode import decode_float, decode_scales, load_codes, to_int8
 from qops.layout import BLOCK_K, TILE_N, PackedWeight, pack_tokens, token_width, unpack_tokens
-from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, round_tokens, sums_exactly
+from qops.scheme import PER_CHANNEL, TOKEN_GROUP, WEIGHT_TYPES, round_tokens, sums_exactly
 
 # K is split until there are about this many programs, a few for each SM of a large GPU.
 _TARGET_PROGRAMS = 512
@@ -58,8 +58,12 @@ def _gemm(
     INTEGER: tl.constexpr,
     GROUPS_PER_BLOCK: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    TOKEN_GROUP: tl.constexpr,
 ):
-    """One split's share of 64 channels by BLOCK_M tokens, into y [splits, M, N]."""
+    """One split's share of 64 channels by BLOCK_M tokens, into y [splits, M, N].
+
+    With a TOKEN_GROUP, a token has a scale for each run of that many inputs.
+    """
     tiles, blocks, split = tl.cdiv(n, 64), tl.cdiv(k, 64), tl.program_id(1)
     tile = tl.program_id(0) % tiles
     tokens = (tl.program_id(0) // tiles).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -87,14 +91,20 @@ def _gemm(
                 values = (codes - tl.load(zeros_ptr + entries).to(tl.int32)[:, None]).to(tl.float32)
             values = tl.where(in_group[None, :], values, 0.0).to(x.dtype)
             scales = decode_scales(tl.load(scales_ptr + entries), WEIGHT_TYPE)
-            total += tl.dot(values, x, input_precision="tf32") * scales[:, None]
+            sums = tl.dot(values, x, input_precision="tf32")
+            if TOKEN_GROUP > 0:
+                run = tl.minimum(block, blocks - 1) * 64 // TOKEN_GROUP
+                sums *= tl.load(token_scales_ptr + tokens * tl.cdiv(k, TOKEN_GROUP) + run, tokens < m)[
+                    None, :
+                ]
+            total += sums * scales[:, None]
             if offsets_ptr is not None:
                 x_sums = tl.sum(tl.where(in_group[:, None], x.to(tl.float32), 0.0), axis=0)
                 total += tl.load(offsets_ptr + entries).to(tl.float32)[:, None] * x_sums[None, :]
 
     if channel_scales_ptr is not None:
         total *= tl.load(channel_scales_ptr + channels)[:, None]
-    if token_scales_ptr is not None:
+    if token_scales_ptr is not None and TOKEN_GROUP == 0:
         total *= tl.load(token_scales_ptr + tokens, tokens < m)[None, :]
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + channels, channels < n).to(tl.float32)
@@ -138,6 +148,7 @@ def linear(x: Tensor, w: PackedWeight, bias: Tensor | None, token_scales: Tensor
             INTEGER=kind.integer,
             GROUPS_PER_BLOCK=triton.cdiv(BLOCK_K, group_size),
             BLOCK_M=block_m,
+            TOKEN_GROUP=TOKEN_GROUP if token_scales is not None and token_scales.ndim == 2 else 0,
         )
     return y[0] if splits == 1 else y.sum(0).to(x.dtype)
 
@@ -175,10 +186,11 @@ def _gemm_int8(
     m,
     n,
     K: tl.constexpr,
+    BITS: tl.constexpr,
     QQQ_GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ):
-    """64 channels by BLOCK_M tokens, summed in int32. A QQQ_GROUP of 0 means per-channel int4."""
+    """64 channels by BLOCK_M tokens, summed in int32. A QQQ_GROUP of 0 means one scale a channel."""
     BLOCKS: tl.constexpr = (K + 63) // 64
     WIDTH: tl.constexpr = (K + 127) // 128 * 128
     tiles = tl.cdiv(n, 64)
@@ -186,13 +198,13 @@ def _gemm_int8(
     tokens = (tl.program_id(0) // tiles).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     channels = tile * 64 + tl.arange(0, 64)
     columns = tl.arange(0, 64)
-    codes_ptr += tile.to(tl.int64) * BLOCKS * 512
+    codes_ptr += tile.to(tl.int64) * BLOCKS * (128 * BITS)
 
     sums = tl.zeros((64, BLOCK_M), tl.int32)
     for block in range(BLOCKS):
         x_ptrs = x_ptr + tokens[None, :] * WIDTH + (block * 64 + columns)[:, None]
         x = tl.load(x_ptrs, (tokens < m)[None, :], other=0)
-        values = (load_codes(codes_ptr + block * 512, 4) - 8).reshape(64, 2, 32)
+        values = (load_codes(codes_ptr + block * (128 * BITS), BITS) - (1 << (BITS - 1))).reshape(64, 2, 32)
         if QQQ_GROUP > 0:
             groups = tl.minimum(block * 64 + 32 * tl.arange(0, 2), K - 1) // QQQ_GROUP
             scales = tl.load(scales_ptr + groups[None, :] * (tiles * 64) + channels[:, None])
@@ -211,9 +223,9 @@ def _gemm_int8(
     tl.store(y_ptr + tokens[None, :] * n + channels[:, None], total, y_mask)
 
 
-def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    if dtype != torch.int8:  # Triton has no e4m3 before sm_89
-        q, scales = round_tokens(x, dtype)
+def quantize_tokens(x: Tensor, dtype: torch.dtype, scaling: str | float = "token") -> tuple[Tensor, Tensor]:
+    if dtype != torch.int8 or scaling != "token":  # Triton has no e4m3 before sm_89
+        q, scales = round_tokens(x, dtype, scaling)
         return pack_tokens(q), scales
     (m, k), width = x.shape, token_width(x.shape[1])
     q, scales = x.new_empty(m, width, dtype=dtype), x.new_empty(m, dtype=torch.float32)
@@ -224,7 +236,7 @@ def quantize_tokens(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | None) -> Tensor:
     m, (n, k, _), dtype = len(x), w.extent.shape, w.extent.dtype
-    if x.dtype != torch.int8 or not sums_exactly(w.weight_type, len(w.scales)):
+    if x.dtype != torch.int8 or token_scales.ndim == 2 or not sums_exactly(w.weight_type, len(w.scales)):
         return linear(unpack_tokens(x, k).to(dtype), w, bias, token_scales)  # any float dtype holds x exactly
 
     block_m = 16 if m <= 32 else 64 if m <= 256 else 128
@@ -238,6 +250,7 @@ def linear_a8(x: Tensor, token_scales: Tensor, w: PackedWeight, bias: Tensor | N
             m,
             n,
             K=k,
+            BITS=WEIGHT_TYPES[w.weight_type].bits,
             QQQ_GROUP=group_size if w.weight_type == "qqq" else 0,
             BLOCK_M=block_m,
             enable_fp_fusion=False,

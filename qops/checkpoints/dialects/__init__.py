@@ -72,7 +72,9 @@ def parse(where: str, settings: Mapping[str, Any]) -> Dialect:
     if dialect.activations:
         warnings.warn(
             f"this checkpoint asks for {' and '.join(sorted(dialect.activations))} activations; "
-            "qops runs it weight-only, with activations in the model's dtype",
+            "qops runs it weight-only, with activations in the model's dtype"
+            + ". For W8A8, pass w8a8=True to qops.from_pretrained"
+            * dialect.offers_w8a8,
             stacklevel=2,
         )
     if dialect.cache:

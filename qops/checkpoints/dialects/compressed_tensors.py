@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qops.checkpoints.dialects import readers
+from qops.checkpoints.dialects import readers, w8a8
 from qops.checkpoints.dialects.dialect import (
     Dialect,
     LayerFormat,
@@ -21,7 +21,7 @@ from qops.checkpoints.dialects.dialect import (
 )
 from qops.checkpoints.dialects.settings import words
 from qops.formats.compressed_tensors import ALL_CHANNELS, Encoding, Peers, read_compressed, write_compressed
-from qops.scheme import PER_CHANNEL, WEIGHT_TYPES, PlainWeight
+from qops.scheme import PER_CHANNEL, TOKEN_GROUP, WEIGHT_TYPES, PlainWeight
 
 _TENSORS = (
     "weight_packed",
@@ -52,8 +52,14 @@ _EXTENSION, _EXTENSION_VERSION = "qops_extension", 1
 _WEIGHT_TYPE = "qops_weight_type"  # for "qqq", which the format has no words for
 _TRUE_GROUP_SIZE = "qops_group_size"  # among `observer_kwargs`, which it passes over
 _OR_SMALLER = "qops_group_size_or_smaller"  # likewise
-# The activations that qops rounds itself.
+# The activations that qops rounds itself, and the other scalings that W8A8 has for them.
 _PER_TOKEN = {"num_bits": 8, "symmetric": True, "strategy": "token", "dynamic": True}
+_SCALINGS = {
+    "token": {"strategy": "token", "dynamic": True},
+    "group": {"strategy": "group", "dynamic": True, "group_size": TOKEN_GROUP},
+    "tensor": {"strategy": "tensor", "dynamic": True},
+    "static": {"strategy": "tensor", "dynamic": False},
+}
 _GROUP_SETTINGS = words("targets weights input_activations output_activations format")
 _ARGS_SETTINGS = words(f"""
     num_bits type symmetric strategy group_size block_structure dynamic actorder scale_dtype zp_dtype
@@ -72,7 +78,7 @@ class CompressedTensors(Dialect):
         super().__init__(config)
         _refuse_extras(config)
         self.ignore = set(config.get("ignore") or ())
-        self.targets: dict[str, tuple[Encoding, str]] = {}
+        self.targets: dict[str, tuple[Encoding, str, w8a8.Rounding | None]] = {}
         for group in (config.get("config_groups") or {}).values():
             self.review(group, _GROUP_SETTINGS, "config_groups.*.")
             for side in ("weights", "input_activations", "output_activations"):
@@ -81,11 +87,11 @@ class CompressedTensors(Dialect):
             if group.get("weights"):
                 encoding = _with_activations(_parse_weights(group["weights"]), inputs)
                 stored_as = _format(group, config)
-                self.targets |= dict.fromkeys(group["targets"], (encoding, stored_as))
-                inputs = None if encoding.activations else inputs
-            for args in filter(None, (inputs, group.get("output_activations"))):
-                kind = "FP" if _word(args, "type", "int") == "float" else "int"
-                self.activations.add(f"{kind}{args.get('num_bits') or 8}")
+                scaling = _w8a8_scaling(encoding, inputs) if inputs else None
+                rounding = self.rounding_for(_label(inputs), w8a8.Rounding(scaling)) if scaling else None
+                self.targets |= dict.fromkeys(group["targets"], (encoding, stored_as, rounding))
+                inputs = None if encoding.activations or scaling else inputs
+            self.activations.update(map(_label, filter(None, (inputs, group.get("output_activations")))))
         # Several patterns may match a layer. compressed-tensors takes the first in sorted order.
         self.patterns = {t: re.compile(t[3:]) for t in sorted(self.targets) if t.startswith("re:")}
         self.ignored_patterns = [re.compile(t[3:]) for t in self.ignore if t.startswith("re:")]
@@ -101,7 +107,7 @@ class CompressedTensors(Dialect):
         if target is None:
             return None
 
-        encoding, stored_as = self.targets[target]
+        encoding, stored_as, rounding = self.targets[target]
         name = encoding.weight_type
         required = ["weight", "weight_scale"]
         if name != "fp8" and ("pack" in stored_as or "weight_packed" in present or name.endswith("fp4")):
@@ -118,11 +124,19 @@ class CompressedTensors(Dialect):
             tuple(required),
             lambda tensors, n, k: read_compressed(tensors, encoding, n, k),
             _TENSORS + _ACTIVATION_TENSORS,
+            rounding=rounding,
         )
 
 
 def _word(args: Mapping[str, Any], key: str, default: str) -> str:
     return str(args.get(key) or default).lower()
+
+
+def _label(activations: Mapping[str, Any]) -> str:
+    kind = "FP" if _word(activations, "type", "int") == "float" else "int"
+    return (
+        f"{'asymmetric ' * (activations.get('symmetric') is False)}{kind}{activations.get('num_bits') or 8}"
+    )
 
 
 def _refuse_extras(config: Mapping[str, Any]) -> None:
@@ -142,7 +156,7 @@ def _format(group: Mapping[str, Any], config: Mapping[str, Any]) -> str:
 
 
 def _with_activations(encoding: Encoding, args: Mapping[str, Any] | None) -> Encoding:
-    """Adds the activations of W4A8. Any others are left out, which makes the layer weight-only."""
+    """Adds the activations of W4A8."""
     if encoding.weight_type == "qqq":
         return replace(encoding, activations="int8")
     if not args or encoding.weight_type != "int4":
@@ -152,6 +166,23 @@ def _with_activations(encoding: Encoding, args: Mapping[str, Any] | None) -> Enc
     if not encoding.symmetric or any(given[key] != _PER_TOKEN[key] for key in _PER_TOKEN):
         return encoding
     return replace(encoding, activations="int8" if _word(args, "type", "int") == "int" else "fp8")
+
+
+def _w8a8_scaling(encoding: Encoding, args: Mapping[str, Any]) -> str | None:
+    """The scaling of the activations `args`, if they and the weights make a W8A8 that qops has."""
+    if (
+        not encoding.symmetric
+        or _label(args).lower() != encoding.weight_type
+        or encoding.weight_type == "int4"
+    ):
+        return None
+    size = args.get("group_size")
+    given = {
+        "strategy": _word(args, "strategy", "group" if size else "tensor"),
+        "dynamic": args.get("dynamic") or False,
+    }
+    given |= {"group_size": size} if size else {}
+    return next((name for name, settings in _SCALINGS.items() if settings == given), None)
 
 
 def _parse_weights(args: Mapping[str, Any]) -> Encoding:
@@ -231,6 +262,7 @@ class CompressedTensorsWriter(Writer):
             "config_groups": groups,
             "ignore": [*float_layers, *(f"re:{pattern}" for pattern in others)],
             **(readers.STOPS_COMPRESSED if self.stops_transformers else {}),
+            **({w8a8.SETTING: True} if any(encoding.is_w8a8 for encoding in layers) else {}),
         }
 
 
@@ -243,7 +275,11 @@ def _written_format(encoding: Encoding) -> str:
 def _activation_args(encoding: Encoding) -> dict[str, Any] | None:
     if encoding.activations is None:
         return None
-    return {"type": "int" if encoding.activations == "int8" else "float", **_PER_TOKEN}
+    return {
+        "type": "int" if encoding.activations == "int8" else "float",
+        **_PER_TOKEN,
+        **_SCALINGS[encoding.scaling],
+    }
 
 
 def _weight_args(encoding: Encoding) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from qops.checkpoints.dialects import w8a8
 from qops.checkpoints.dialects.settings import CACHE, CACHE_DETAILS, HISTORY, ROTATIONS, SPELLINGS
 from qops.formats.compressed_tensors import Peers
 from qops.limits import MAX_FEATURES
@@ -28,6 +29,7 @@ class LayerFormat:
     read: Callable[[Mapping[str, Tensor], int, int], PlainWeight]  # from its tensors by name, N and K
     optional: tuple[str, ...] = ()  # those that it reads if they are there, or knows to be harmless
     scales_follow_model: bool = False  # float16 scales stand for bfloat16 ones in a bfloat16 model
+    rounding: w8a8.Rounding | None = None  # of W8A8. A stack of experts does without
 
     def decode(self, tensors: Mapping[str, Tensor], n: int, k: int, dtype: torch.dtype) -> PlainWeight:
         """The [n, k] weight that `tensors` hold, checked, for a model of `dtype`."""
@@ -55,9 +57,10 @@ class Dialect(abc.ABC):
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.unknown: set[str] = set()
         self.activations: set[str] = set()  # the types that it asks for, and qops does not round to
+        self.runs_w8a8, self.offers_w8a8 = config.get(w8a8.SETTING), False
         self.cache = [key for key in sorted(CACHE) if config.get(key) not in (None, "", "none", {})]
         self._warned: set[str] = set()
-        self.review(config, self.settings | _EVERYWHERE)
+        self.review(config, self.settings | _EVERYWHERE | {w8a8.SETTING})
 
     @abc.abstractmethod
     def layer(self, names: Sequence[str], module: nn.Module, present: Collection[str]) -> LayerFormat | None:
@@ -75,6 +78,13 @@ class Dialect(abc.ABC):
                 self.unknown.add(within + key)
         if (bits := settings.get("act_bits") or 16) < 16:
             self.activations.add(f"{'FP' if 'fp' in str(settings.get('act_data_type')) else 'int'}{bits}")
+
+    def rounding_for(self, kind: str, rounding: w8a8.Rounding) -> w8a8.Rounding | None:
+        """`rounding`, if W8A8 is on. If nothing says whether it is, loading warns that it is not."""
+        if self.runs_w8a8 is None:
+            self.activations.add(kind)
+            self.offers_w8a8 = True
+        return rounding if self.runs_w8a8 else None
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from qops.checkpoints.dialects.awq import review_quark_export
 from qops.checkpoints.dialects.dialect import Dialect, LayerFormat, parse_block
 from qops.checkpoints.dialects.settings import SCHEME, words
+from qops.checkpoints.dialects.w8a8 import Rounding
 from qops.formats.compressed_tensors import ALL_CHANNELS, Encoding, read_compressed
-from qops.scheme import PER_CHANNEL, PlainWeight
+from qops.scheme import PER_CHANNEL, TOKEN_GROUP, PlainWeight
 
 # One tensor, by the names that releases give it. It multiplies, whatever the first name suggests.
 _SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
 _ACTIVATION_SCALES = ("input_scale", "activation_scale", "act_scale", "qscale_act")
+# By `activation_scheme`, and the inputs of a block.
+_SCALINGS = {("dynamic", None): "token", ("dynamic", TOKEN_GROUP): "group", ("static", None): "static"}
 
 
 class Fp8(Dialect):
@@ -43,12 +46,22 @@ class Fp8(Dialect):
         if semantics not in (None, "inverse"):
             raise ValueError(f"the weight_scale_semantics {semantics!r} is not supported: expected inverse")
         self.divides = semantics is not None
-        if config.get("activation_scheme"):
-            self.activations.add("FP8")
+        self.rounding = None
+        if asked := config.get("activation_scheme"):
+            groups = None if self.block is None else self.block[1]
+            if scaling := _SCALINGS.get((asked, groups)):
+                self.rounding = self.rounding_for("FP8", Rounding(scaling, _ACTIVATION_SCALES))
+            else:
+                self.activations.add("FP8")
 
     def layer(self, names: Sequence[str], module: nn.Module, present: Collection[str]) -> LayerFormat | None:
         scale = next((name for name in _SCALES if name in present), _SCALES[0])
-        return LayerFormat(("weight", scale), functools.partial(self._read, scale), _ACTIVATION_SCALES)
+        return LayerFormat(
+            ("weight", scale),
+            functools.partial(self._read, scale),
+            _ACTIVATION_SCALES,
+            rounding=self.rounding,
+        )
 
     def _read(self, scale: str, tensors: Mapping[str, Tensor], n: int, k: int) -> PlainWeight:
         channels, size = self.block or (ALL_CHANNELS if tensors[scale].numel() == 1 else 1, PER_CHANNEL)

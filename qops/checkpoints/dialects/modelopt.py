@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from qops.checkpoints.dialects.dialect import Dialect, LayerFormat, parse_block
 from qops.checkpoints.dialects.settings import words
+from qops.checkpoints.dialects.w8a8 import Rounding
 from qops.formats.compressed_tensors import ALL_CHANNELS, Encoding, read_compressed
 from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, PlainWeight, expect
 
@@ -27,6 +28,7 @@ _ALGORITHMS = {  # the weights, and the activations that it asks for
     "W4A16_MXFP4": (_MXFP4, None),
     "W8A16": (Encoding("int8", PER_CHANNEL), None),
 }
+_W8A8 = {"FP8": Rounding("static"), "FP8_PER_CHANNEL_PER_TOKEN": Rounding("token")}
 _PER_LAYER = words("quant_algo group_size")
 
 
@@ -45,27 +47,30 @@ class ModelOpt(Dialect):
         elif config.get("quant_algo") or not self.cache:
             self.default = self._encoding(config)
 
-    def _encoding(self, settings: Mapping[str, Any]) -> Encoding:
+    def _encoding(self, settings: Mapping[str, Any]) -> tuple[Encoding, Rounding | None]:
         if (name := str(settings.get("quant_algo")).upper()) not in _ALGORITHMS:
             raise ValueError(
                 f"the quant_algo {settings.get('quant_algo')!r} is not supported: "
                 f"expected {', '.join(_ALGORITHMS)} or MIXED_PRECISION"
             )
         encoding, activations = _ALGORITHMS[name]
+        if name in _W8A8:
+            return encoding, self.rounding_for("FP8", _W8A8[name])
         self.activations.update(filter(None, [activations]))
         size = settings.get("group_size") or encoding.group_size
         if encoding.channels > 1:
             channels, size = parse_block("group_size", [size, size])
-            return replace(encoding, group_size=size, channels=channels)
+            return replace(encoding, group_size=size, channels=channels), None
         if encoding.group_size not in (size, PER_CHANNEL):
             raise ValueError(f"{name} has groups of {encoding.group_size}, but group_size is {size!r}")
-        return encoding
+        return encoding, None
 
     def layer(self, names: Sequence[str], module: nn.Module, present: Collection[str]) -> LayerFormat | None:
-        if (encoding := next(filter(None, map(self.layers.get, names)), self.default)) is None:
+        if (found := next(filter(None, map(self.layers.get, names)), self.default)) is None:
             return None
+        encoding, rounding = found
         required = ("weight", "weight_scale", *["weight_scale_2"] * (encoding.weight_type == "nvfp4"))
-        return LayerFormat(required, functools.partial(_read, encoding), ("input_scale",))
+        return LayerFormat(required, functools.partial(_read, encoding), ("input_scale",), rounding=rounding)
 
 
 def _read(encoding: Encoding, tensors: Mapping[str, Tensor], n: int, k: int) -> PlainWeight:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from qops.formats.compressed_tensors import Encoding
 from qops.quantize.siblings import fused_layers
-from qops.scheme import PER_CHANNEL
+from qops.scheme import PER_CHANNEL, TOKEN_GROUP
 
 # Settings at which transformers raises an error, and which other readers pass over. It quotes a dataset
 # that it does not know, and a ratio that is no number. For a method that it does not know, only the
@@ -57,6 +57,8 @@ def compressed_objections(encoding: Encoding, k: int) -> list[str]:
     name, size, blocks = encoding.weight_type, encoding.group_size, encoding.channels > 1
     if encoding.extended:
         return [f"{_ALL} what is marked qops_extension: the format has no words for it"]
+    if encoding.is_w8a8:
+        return _w8a8_objections(encoding, k)
     return _that_hold({
         f"{_ALL} act-order in compressed-tensors, and GPTQModel takes format='gptq_v2'": encoding.act_order,
         f"{_ALL} a last group that is short": size != PER_CHANNEL and k % size and not blocks,
@@ -68,6 +70,17 @@ def compressed_objections(encoding: Encoding, k: int) -> list[str]:
         "SGLang refuses W4A8": encoding.activations,
         "vLLM refuses FP8 activations, unless the groups are of 128":
             encoding.activations == "fp8" and size != 128,
+    })  # fmt: skip
+
+
+def _w8a8_objections(encoding: Encoding, k: int) -> list[str]:
+    in_blocks = encoding.channels > 1
+    return _that_hold({
+        "vLLM and SGLang refuse W8A8 in groups, and int8 in blocks":
+            encoding.group_size != PER_CHANNEL and (encoding.weight_type == "int8" or not in_blocks),
+        "vLLM and SGLang scale activations per group for blocks, and else per token or statically":
+            encoding.scaling not in (("group",) if in_blocks else ("token", "static")),
+        f"{_ALL} activations whose last group is short": encoding.scaling == "group" and k % TOKEN_GROUP,
     })  # fmt: skip
 
 

@@ -74,9 +74,8 @@ def choose_experts(
 
 def _takes_activations(config: Config) -> bool:
     """Whether it rounds them. Only a weight that it has made says so."""
-    return (
-        config.quantize(torch.zeros(1, 1, dtype=torch.float32, device="cpu")).scheme.activations is not None
-    )
+    zero = torch.zeros(1, 1, dtype=torch.float32, device="cpu")
+    return config.with_input_peak(0).quantize(zero).scheme.activations is not None
 
 
 def _filtered(filter_fn: Filter, experts: Experts) -> str | None:

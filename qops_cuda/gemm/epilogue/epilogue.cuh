@@ -159,7 +159,7 @@ class Epilogue {
 
   // Load these well before any store: a load waits behind the stores that are ahead of it.
   QOPS_DEVICE float2 token_scales(int quad) const {
-    if constexpr (Config::kInfo.x_bytes == 2) return {1, 1};
+    if constexpr (Config::kInfo.x_bytes == 2 || Config::kInfo.scales_x_groups()) return {1, 1};
     return {g_.out.token_scales[min(row_ + quad * 8, g_.m - 1)],
             g_.out.token_scales[min(row_ + quad * 8 + 1, g_.m - 1)]};
   }

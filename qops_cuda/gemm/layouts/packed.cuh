@@ -38,7 +38,13 @@ class PackedReader {
     for (int s = 0; s < kTile.strips; ++s) {
       const uint32_t rows[2] = {span == 0 ? words_[s].x : words_[s].z, span == 0 ? words_[s].y : words_[s].w};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) a[s][i] = bits_of(groups_[s].decode(rows[i % 2], first + i / 2, i % 2));
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (kInfo.fragment_inputs() > kSpanInputs) {
+          a[s][i] = groups_[s].decode(rows[i % 2], i % 2 == 0 ? words_[s].z : words_[s].w, i / 2, i % 2);
+        } else {
+          a[s][i] = bits_of(groups_[s].decode(rows[i % 2], first + i / 2, i % 2));
+        }
+      }
     }
     if (k + kInfo.fragment_inputs() < kTile.step) fetch(k + kInfo.fragment_inputs());
   }

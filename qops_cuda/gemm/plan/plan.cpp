@@ -8,7 +8,6 @@
 namespace qops {
 namespace {
 
-constexpr int kSmSharedBytes = 228 * 1024;
 constexpr int kCtaOverheadBytes = 1024 + kWgmmaBarrierBytes;  // the driver's, and ours
 
 int64_t channels(const Workload& work) {
@@ -49,8 +48,8 @@ Plan divide(const Workload& work, Tile tile, Plan plan, const Tuning& tuning) {
   return plan;
 }
 
-int resident(Tile tile, int bytes) {
-  return std::min(kSmSharedBytes / (bytes + kCtaOverheadBytes), tile.resident);
+int resident(const Gpu& gpu, Tile tile, int bytes) {
+  return std::min(gpu.sm_shared_bytes / (bytes + kCtaOverheadBytes), tile.resident);
 }
 
 // The depth of the ring also decides how many CTAs fit on an SM. Room for one more than the grid needs lets
@@ -65,7 +64,7 @@ int usual_stages(const Workload& work, Tile tile, const Plan& plan) {
   const bool is_long = instructions > 1e6 || (plan.split > 2 && tile.tokens >= 64);
   // After a gate comes the down projection, which would crowd onto the idle SMs if it fitted nowhere else.
   const bool alone = tile.resident > 1 && (work.follows_pass || (is_long && !work.gated));
-  return std::clamp(kSmSharedBytes / (alone ? 2 : 3) / stage_layout(tile, work.format).bytes + 1, 4,
+  return std::clamp(work.gpu.sm_shared_bytes / (alone ? 2 : 3) / stage_layout(tile, work.format).bytes + 1, 4,
                     kWgmmaMaxStages);
 }
 
@@ -73,13 +72,15 @@ std::optional<Plan> fit_wgmma(const Workload& work, Tile tile, Plan plan, int st
   const int ring = stages * stage_layout(tile, work.format).bytes;
   const int inbox = plan.reduces ? inbox_bytes(tile, plan.split) : staging_bytes(tile);
   const int seats = work.gpu.clusters[plan.pair] * plan.pair;
-  const bool persistent = !plan.reduces && plan.clusters > seats * resident(tile, std::max(ring, inbox));
+  const bool persistent =
+      !plan.reduces && plan.clusters > seats * resident(work.gpu, tile, std::max(ring, inbox));
   plan.stages = stages;
-  plan.inbox = persistent || resident(tile, ring + inbox) == resident(tile, ring) ? ring : 0;
+  plan.inbox =
+      persistent || resident(work.gpu, tile, ring + inbox) == resident(work.gpu, tile, ring) ? ring : 0;
   plan.barriers = std::max(ring, plan.inbox + inbox);
   plan.shared_bytes = plan.barriers + kWgmmaBarrierBytes;
-  if (plan.shared_bytes > kWgmmaSharedBytes) return {};
-  if (persistent) plan.clusters = seats * resident(tile, plan.barriers);
+  if (plan.shared_bytes > work.gpu.cta_shared_bytes) return {};
+  if (persistent) plan.clusters = seats * resident(work.gpu, tile, plan.barriers);
   return plan;
 }
 
@@ -103,6 +104,7 @@ std::optional<Plan> lay_out(const Workload& work, Plan plan, const Tuning& tunin
     plan.stages = mma_stages(tile, work.format);
     plan.shared_bytes = std::max(plan.stages * stage_layout(tile, work.format).bytes,
                                  plan.reduces ? inbox_bytes(tile, 1) : 0);
+    if (plan.shared_bytes > work.gpu.cta_shared_bytes) return {};
     return plan;
   }
   if (work.gpu.clusters[plan.split * plan.pair] == 0) return {};
@@ -169,7 +171,7 @@ double cycles(const Workload& work, const Plan& plan) {
   const double seats =
       work.loop == Loop::kWgmma ? work.gpu.clusters[plan.split] : 1.0 * work.gpu.sms() / plan.split;
   const double tiles = fill.token_tiles * plan.channel_tiles;
-  const double room = resident(tile, plan.shared_bytes - kWgmmaBarrierBytes);
+  const double room = resident(work.gpu, tile, plan.shared_bytes - kWgmmaBarrierBytes);
   // At two CTAs to an SM, a cluster needs only half the SMs, and fits in the corners that it left empty.
   const bool doubles_up = work.loop == Loop::kWgmma && room > 1 && plan.split % 2 == 0 &&
                           tiles <= work.gpu.clusters[plan.split / 2];

@@ -14,6 +14,7 @@ struct Gpu {
   // How many clusters of each size run at once, at one CTA to an SM. A cluster lies within one GPC, so this
   // is less than the SMs over the size.
   int clusters[kMaxSplit + 1];
+  int sm_shared_bytes, cta_shared_bytes;  // of an SM, and the most that one CTA may ask for
 
   int sms() const { return clusters[1]; }
   bool operator==(const Gpu&) const = default;

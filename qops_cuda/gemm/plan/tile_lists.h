@@ -53,9 +53,11 @@ constexpr Tile tile_for(Loop loop, Format format, int index) {
   if (stage_layout(tile, format).bytes > largest && tile.step * f.x_bytes > kRowBytes &&
       (loop == Loop::kMma || tile.step > 128)) {
     tile.step /= 2;
-    tile.batch = std::min(tile.batch, tile.step / 2);
+    if (!f.scales_sums) tile.batch = std::min(tile.batch, tile.step / 2);
   }
-  if (f.is_wide() || (f.scales_sums && tile.sums() > 16) ||
+  // Beside 128 sums and two strips of 8-bit codes, there are registers for only half the fragments.
+  if (f.bits == 8 && f.x_bytes == 1 && tile.strips == 2 && tile.tokens == 128) tile.batch /= 2;
+  if (f.is_wide() || (f.scales_sums && tile.sums() > (f.scales_x_groups() ? 8 : 16)) ||
       (loop == Loop::kWgmma && f.bits == 8 && tile.tokens >= 64))
     tile.resident = 1;
   return tile;
@@ -90,6 +92,8 @@ constexpr bool is_compiled(Loop loop, Format format, int index, bool grouped = f
     return loop == Loop::kWgmma && tile.batch > 0 && tile.strips == 1 &&
            tile.tokens * tile.channels() <= 128 * 128;
   }
+  // Hopper emulates an mma.sync of E4M3 in fp16, which is slow, and takes registers that a large tile lacks.
+  if (f.tokens == Tokens::kE4m3) return loop == Loop::kWgmma ? tile.batch > 0 : tile.tokens < 128;
   if (f.is_wide()) return tile.sums() <= 64 && tile.warps_n <= 8;
   return tile.tokens < 256 || f.x_bytes == 1 || format == Format::kInt4;
 }
