@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qops.backends import dispatch
 from qops.quantize.configs import Config, marlin_int4
-from qops.scheme import ACTIVATION_DTYPES, PlainWeight, round_tokens
+from qops.scheme import ACTIVATION_DTYPES, PlainWeight, round_tokens, scale_groups
 from qops.tensor import MarlinQTensor, to_plain
 
 
@@ -37,13 +37,14 @@ class Kernel(NamedTuple):
     operands: tuple[Tensor, ...]  # all that a call streams from memory
     reference: Tensor  # float32
     activations: str | None = None  # what the call rounds each token of x to, within its time
+    scaling: str | float = "token"
 
     def rounded(self, x: Tensor) -> Tensor:
         """x as the product sees it."""
         if self.activations is None:
             return x
-        q, scales = round_tokens(x, ACTIVATION_DTYPES[self.activations])
-        return q.float() * scales[:, None]
+        q, scales = round_tokens(x, ACTIVATION_DTYPES[self.activations], self.scaling)
+        return scale_groups(q.float(), scales) if scales.ndim == 2 else q.float() * scales[:, None]
 
     @property
     def nbytes(self) -> int:
@@ -60,5 +61,8 @@ def dense(layer: Layer) -> Kernel:
 def quantized(layer: Layer, config: Config) -> Kernel:
     """qops, called as a model calls it."""
     w = MarlinQTensor.from_float(layer.weight, config)
-    weight_only = w.scheme.activations == "fp8" and not dispatch.fp8_runs(w.device)
-    return Kernel(F.linear, (w,), to_plain(w).dequantize(), None if weight_only else w.scheme.activations)
+    scheme = w.scheme
+    weight_only = scheme.activations == "fp8" and not scheme.is_w8a8 and not dispatch.fp8_runs(w.device)
+    return Kernel(
+        F.linear, (w,), to_plain(w).dequantize(), None if weight_only else scheme.activations, scheme.scaling
+    )

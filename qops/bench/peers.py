@@ -1,4 +1,4 @@
-"""Other projects' int4 kernels. One that is not installed raises ImportError when it is given a layer."""
+"""Other projects' kernels. One that is not installed raises ImportError when it is given a layer."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import importlib
 import itertools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from qops.bench.contenders import Contender, Kernel, Layer
 from qops.formats.fields import pack_fields
 from qops.formats.marlin import permute_scales, tile_codes
-from qops.scheme import PER_CHANNEL
+from qops.scheme import ACTIVATION_DTYPES, PER_CHANNEL, round_tokens
 
 # vLLM's id for its type uint4b8: 4 mantissa bits, a bias of 8, and IEEE's convention for NaN.
 _VLLM_INT4 = 4 << 8 | 8 << 17 | 1 << 50
@@ -103,6 +104,27 @@ def humming(layer: Layer, pdl: bool = False, activations: str | None = None) -> 
     return Kernel(call, (module.weight.data, module.weight_scale.data), layer.int4.dequantize(), activations)
 
 
+def w8a8(layer: Layer, activations: str, multiply: Callable[..., Tensor]) -> Kernel:
+    """A W8A8 GEMM alone, with a scale for each channel and token. x is rounded outside the time."""
+    dtype = ACTIVATION_DTYPES[activations]
+    rounded: list[Tensor] = []
+    codes, scales = round_tokens(layer.weight, dtype)
+
+    def call(x: Tensor, w: Tensor, s: Tensor) -> Tensor:
+        if not rounded or len(rounded[0]) != len(x):  # the suite has one x for each token count
+            rounded[:] = round_tokens(x, dtype)
+        q, token_scales = rounded
+        return multiply(q, w.t(), token_scales[:, None], s[None], out_dtype=x.dtype)
+
+    return Kernel(call, (codes, scales), codes.float() * scales[:, None], activations)
+
+
+def _cutlass(q: Tensor, w: Tensor, *scales: Tensor, out_dtype: torch.dtype) -> Tensor:
+    y = q.new_empty(len(q), w.shape[1], dtype=out_dtype)
+    _vllm_op("cutlass_scaled_mm")(y, q, w, *scales, None)
+    return y
+
+
 PEERS: dict[str, Contender] = {
     "tinygemm": tinygemm,
     "marlin": marlin,
@@ -115,6 +137,13 @@ A8_PEERS: dict[str, Contender] = {
     f"humming-{activations}{'-pdl' * pdl}": functools.partial(humming, pdl=pdl, activations=activations)
     for activations in ("int8", "fp8")
     for pdl in (False, True)
+}
+A8_PEERS |= {
+    "cutlass-fp8": functools.partial(w8a8, activations="fp8", multiply=_cutlass),
+    "cutlass-int8": functools.partial(w8a8, activations="int8", multiply=_cutlass),
+    "scaled-mm": functools.partial(
+        w8a8, activations="fp8", multiply=functools.partial(torch._scaled_mm, use_fast_accum=True)
+    ),
 }
 PACKAGES = ("vllm", "humming-kernels")
 

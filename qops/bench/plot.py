@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from qops.bench.results import DENSE, FLOOR, OURS, Row, speedups, totals
+from qops.bench.results import DENSE, FLOOR, MOST_COLUMNS, OURS, Row, landmarks, speedups, totals
 
 _OUR_COLORS = ("#0b4fbf", "#4aa3ff", "#062a66", "#00a6b8", "#7d8cff", "#9cc9f5")
 _PEER_COLORS = ("#d55e00", "#e69f00", "#009e73", "#cc79a7", "#8c6d31", "#7b3294")
@@ -26,7 +26,10 @@ def plot(rows: Sequence[Row], title: str = "") -> Figure:
 
     figure = Figure(figsize=(11, 4.6), dpi=150, layout="constrained")
     ratio_axes, time_axes = figure.subplots(1, 2)
+    is_sweep = len(sums[dense]) > MOST_COLUMNS
     for name, style in _styles(sums).items():
+        if is_sweep:  # markers would hide the steps
+            style |= {"marker": "", "linewidth": style["linewidth"] / 1.5}
         ratios = speedups(sums[name], sums[dense])
         ratio_axes.plot(list(ratios), list(ratios.values()), label=name, **style)
         time_axes.plot(list(sums[name]), list(sums[name].values()), **style)
@@ -45,7 +48,7 @@ def plot(rows: Sequence[Row], title: str = "") -> Figure:
     time_axes.yaxis.set_minor_formatter(NullFormatter())
 
     for axes in (ratio_axes, time_axes):
-        _token_axis(axes, list(sums[dense]))
+        _token_axis(axes, landmarks(list(sums[dense])))
     figure.legend(loc="outside right center", frameon=False)
     figure.suptitle(title, x=0.01, ha="left", fontweight="bold")
     return figure

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 OURS = "qops"
 DENSE = ("cublas", "dense")
 FLOOR = "floor"
+MOST_COLUMNS = 16  # more token counts than this are a sweep
 
 
 class Row(NamedTuple):
@@ -56,6 +58,13 @@ def totals(rows: Sequence[Row]) -> dict[str, dict[int, float]]:
         if by_shape.keys() == shapes:
             sums[contender][m] = sum(by_shape.values())
     return {contender: dict(sorted(by_m.items())) for contender, by_m in sums.items()}
+
+
+def landmarks(tokens: Sequence[int]) -> list[int]:
+    """The rising token counts that a table or an axis has room for: of a sweep, the first of each octave."""
+    if len(tokens) <= MOST_COLUMNS:
+        return list(tokens)
+    return [next(octave) for _, octave in itertools.groupby(tokens, int.bit_length)]
 
 
 def speedups(times: dict[int, float], against: dict[int, float]) -> dict[int, float]:

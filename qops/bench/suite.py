@@ -55,7 +55,8 @@ def run(
     with tqdm(total=len(shapes) * len(contenders), leave=False, disable=None) as progress:
         for shape in shapes:
             layer = Layer(gaussian(shape.n, shape.k, 0.02), tokens, group_size)
-            inputs, sizes = [gaussian(m, shape.k, 1.0) for m in tokens], {}
+            x, sizes = gaussian(max(tokens), shape.k, 1.0), {}
+            inputs = [x[:m] for m in tokens]  # a sweep's own tensors would fill the device
             for name, contender in contenders.items():
                 progress.set_description(f"{name} on {shape}")
                 try:

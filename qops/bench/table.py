@@ -10,12 +10,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from qops.bench.results import DENSE, FLOOR, OURS, Row, speedups, totals
+from qops.bench.results import DENSE, FLOOR, OURS, Row, landmarks, speedups, totals
 
 
 def table(rows: Sequence[Row], title: str) -> str:
-    """In Markdown: microseconds summed over the rows' shapes, then the speed-ups of each qops scheme."""
-    sums, tokens = totals(rows), sorted({row.m for row in rows})
+    """In Markdown: microseconds summed over the rows' shapes, then the speed-ups of each qops scheme.
+
+    A sweep shows some of its token counts, and then the mean and the least of each speed-up over them all.
+    """
+    sums, swept = totals(rows), sorted({row.m for row in rows})
+    tokens, notes = landmarks(swept), ""
     has_host = any(row.host_us is not None for row in rows)
     headings = ["us at M =", *map(str, tokens), *(["host/call"] if has_host else [])]
     lines = []
@@ -34,8 +38,15 @@ def table(rows: Sequence[Row], title: str) -> str:
     lines.append([])
     for name in (name for name in sums if name.startswith(OURS)):
         for rival, times in rivals.items():
-            lines.append([f"{name} vs {rival}", *cells(speedups(sums[name], times), "{:.2f}x")])
-    return f"{title}\n\n{markdown(headings, lines)}\n"
+            ratios = speedups(sums[name], times)
+            lines.append([f"{name} vs {rival}", *cells(ratios, "{:.2f}x")])
+            if ratios and tokens != swept:
+                mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.__getitem__)
+                notes += (
+                    f"\n- {name} vs {rival}, over {len(ratios)} token counts: "
+                    f"{mean:.2f}x in the geometric mean, and {ratios[worst]:.2f}x at worst, at M = {worst}."
+                )
+    return f"{title}\n\n{markdown(headings, lines)}\n{notes}" + "\n" * bool(notes)
 
 
 def markdown(headings: Sequence[str], lines: Sequence[Sequence[str]]) -> str:

@@ -53,7 +53,10 @@ def bench(
     ] = None,
     tokens: Annotated[
         str | None,
-        typer.Option(help="Token counts (M).", show_default="1 to 4096 on a GPU, 1 to 128 on a CPU"),
+        typer.Option(
+            help="Token counts (M), or sweeps such as 1-256 and 256-1500:4.",
+            show_default="1 to 4096 on a GPU, 1 to 128 on a CPU",
+        ),
     ] = None,
     scheme: Annotated[str, typer.Option(help=f"Any of {options.SCHEME_NAMES}.")] = "int4-sym,int4",
     group_size: options.GroupSizeOption = None,
@@ -108,9 +111,16 @@ def bench(
 
 
 def token_counts(text: str) -> list[int]:
-    if not all(item.isdecimal() and int(item) > 0 for item in options.items(text)):
-        raise ValueError(f"--tokens takes positive integers separated by commas, got {text!r}")
-    return sorted({int(item) for item in options.items(text)})
+    counts: set[int] = set()
+    for item in options.items(text):
+        parts = re.fullmatch(r"(\d+)(?:-(\d+)(?::0*([1-9]\d*))?)?", item)
+        sweep = range(int(parts[1]), int(parts[2] or parts[1]) + 1, int(parts[3] or 1)) if parts else range(0)
+        if not sweep or sweep[0] == 0:
+            raise ValueError(
+                f"--tokens takes positive integers separated by commas, or FIRST-LAST[:STEP], got {text!r}"
+            )
+        counts.update(sweep)
+    return sorted(counts)
 
 
 def _peers_named(text: str | None, device: torch.device) -> dict[str, Contender]:

@@ -1,13 +1,15 @@
+import functools
 import importlib
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from qops import marlin_int4, qqq_w4a8, w4a8_fp8
+from qops import marlin_int4, qqq_w4a8, w4a8_fp8, w8a8_fp8, w8a8_int8
 from qops.bench import suite
 from qops.bench.contenders import Kernel
 from qops.bench.floor import Floor
+from qops.bench.peers import w8a8
 from qops.bench.shapes import Shape, shapes_named
 
 
@@ -64,11 +66,16 @@ def test_llama_shapes():
     assert shapes_named("Llama-3-8B") == [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
 
 
+def scaled_mm(q, w, token_scales, channel_scales, out_dtype):
+    return (q.double() @ w.double() * token_scales * channel_scales).to(out_dtype)
+
+
 @pytest.mark.filterwarnings("ignore:qops runs w4a8_fp8 weight-only")
-def test_w4a8_is_held_to_its_own_rounded_activations(monkeypatch, device):
+def test_8_bit_schemes_are_held_to_their_own_rounded_activations(monkeypatch, device):
     monkeypatch.setattr(suite, "measure_floor", lambda *_: Floor(bytes_per_us=1e7, flops_per_us=1e9))
-    configs = {"qqq": qqq_w4a8(), "fp8": w4a8_fp8()}
+    configs = {"qqq": qqq_w4a8(), "fp8": w4a8_fp8(), "int8": w8a8_int8(), "block": w8a8_fp8("block")}
     dtype, shape = (torch.float32, Shape(256, 64)) if device == "cpu" else (torch.float16, Shape(4096, 4096))
-    outcome = suite.run([shape], [16], configs, {}, torch.device(device), dtype)
+    peers = {"w8a8": functools.partial(w8a8, activations="int8", multiply=scaled_mm)}
+    outcome = suite.run([shape], [3, 16], configs, peers, torch.device(device), dtype)
     assert not outcome.wrong
-    assert {"qops qqq", "qops fp8"} <= {row.contender for row in outcome.rows}
+    assert {*peers, *(f"qops {name}" for name in configs)} <= {row.contender for row in outcome.rows}

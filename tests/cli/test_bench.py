@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qops.backends import reference
-from qops.bench import contenders, suite
+from qops.bench import contenders, suite, timing
 from qops.bench.floor import Floor
 from qops.bench.results import read_csv
 
@@ -35,6 +35,27 @@ def test_writes_a_table_a_csv_and_a_plot(run, device, tmp_path):
     assert (tmp_path / "new" / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_sweep_times_every_token_count_and_names_the_worst(run, monkeypatch, tmp_path):
+    def measure(calls, _):
+        y, is_dense = calls[0](), type(calls[0].args[1]) is torch.Tensor
+        return 2.0 if is_dense else 4.0 if len(y) == 13 else 1.0, y
+
+    monkeypatch.setattr(timing, "measure", measure)
+    monkeypatch.setattr(suite, "measure_floor", lambda *_: Floor(1e4, 1e5))
+    code, out, err = run(
+        *("bench", "--shapes", "128x64", "--tokens", "3-19,20-40:10", "--scheme", "w8a8-int8"),
+        *("--device", "cpu", "--out", tmp_path),
+    )
+    assert code == 0, err
+    assert [row.m for row in read_csv(tmp_path / "bench.csv") if row.contender == "dense"] == [
+        *range(3, 21),
+        30,
+        40,
+    ]
+    assert "| us at M = | 3 | 4 | 8 | 16 | 40 |" in " ".join(out.split())
+    assert "over 20 token counts: 1.87x in the geometric mean, and 0.50x at worst, at M = 13" in out
+
+
 def test_a_wrong_result_from_the_forced_back_end_fails_the_run(run, monkeypatch, tmp_path):
     right = reference.linear
     monkeypatch.setattr(reference, "linear", lambda x, *rest: right(x, *rest) * (1.01 if len(x) > 1 else 1))
@@ -55,6 +76,8 @@ def test_a_wrong_result_from_the_forced_back_end_fails_the_run(run, monkeypatch,
         ("--shapes 0x64", "unknown shape '0x64'"),
         ("--tokens 1,0", "positive integers"),
         ("--tokens many", "'many'"),
+        ("--tokens 9-3", "FIRST-LAST[:STEP]"),
+        ("--tokens 1-9:0", "FIRST-LAST[:STEP]"),
         ("--scheme int3", "unknown scheme 'int3'"),
         ("--group-size 48", "got 48"),
         ("--scheme mxfp4 --group-size 64", "mxfp4 fixes its own group size"),
