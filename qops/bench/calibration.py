@@ -12,6 +12,7 @@ from qops import quantize_
 from qops.bench import llama
 from qops.bench.shapes import Architecture
 from qops.quantize.configs import Config
+from qops.quantize.sampling import SELF
 
 
 class Cost(NamedTuple):
@@ -36,8 +37,12 @@ def measure(
     device: torch.device,
     dtype: torch.dtype,
     offload: bool = False,
+    writes: bool = False,
 ) -> Outcome:
-    """Calibrates on random tokens, as [sequences, length]. It takes two blocks to pass outputs on."""
+    """Calibrates on random tokens, as [sequences, length], unless the model `writes` its own.
+
+    It takes two blocks to pass outputs on.
+    """
     torch.manual_seed(0)
     model = llama.one_block(sizes, device, dtype)
     llama.repeat_block(model, blocks)
@@ -67,7 +72,7 @@ def measure(
     if is_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     began = now()
-    quantize_(model, config, calibration=batches, device=device if offload else None)
+    quantize_(model, config, calibration=SELF if writes else batches, device=device if offload else None)
     ended = now()
 
     peak, missing = (

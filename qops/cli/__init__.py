@@ -10,6 +10,7 @@ import typer
 
 from qops.cli import bench
 from qops.cli.bench_experts import experts
+from qops.cli.bench_quality import quality
 from qops.cli.eval import evaluate
 from qops.cli.generate import generate
 from qops.cli.info import info
@@ -29,7 +30,7 @@ for command in (info, generate, quantize):
 app.command("eval")(evaluate)
 benchmarks = typer.Typer(callback=bench.bench, invoke_without_command=True)
 benchmarks.command("model")(bench.whole_model)
-for command in (bench.calibration, bench.cpu, experts, bench.lora, bench.lora_decode):
+for command in (bench.calibration, bench.cpu, experts, bench.lora, bench.lora_decode, quality):
     benchmarks.command()(command)
 app.add_typer(benchmarks, name="bench")
 

@@ -373,6 +373,7 @@ def calibration(
     scheme: Annotated[str, typer.Option(help=f"One of {options.SCHEME_NAMES}.")] = "int4",
     group_size: options.GroupSizeOption = None,
     offload: Annotated[bool, typer.Option("--offload", help="Keep the model in the CPU's memory.")] = False,
+    writes: Annotated[bool, typer.Option("--self", help="Run all blocks, on the model's own text.")] = False,
     dtype: options.DtypeOption = None,
     device: options.DeviceOption = None,
 ) -> None:
@@ -381,9 +382,11 @@ def calibration(
 
     target, sizes = options.use_device(device), model_named(model)
     config, activations = options.config_named(scheme, group_size), options.dtype_on(target, dtype)
+    if writes:  # the time of writing does not scale by the block
+        blocks = sizes.num_hidden_layers
     if blocks > sizes.num_hidden_layers:
         raise ValueError(f"{model} has only {sizes.num_hidden_layers} blocks, got --blocks {blocks}")
-    outcome = measure(sizes, blocks, config, (sequences, window), target, activations, offload)
+    outcome = measure(sizes, blocks, config, (sequences, window), target, activations, offload, writes)
 
     costs = {f"{blocks}, measured": outcome.measured, f"{sizes.num_hidden_layers}, scaled": outcome.whole}
     lines = [
@@ -391,7 +394,7 @@ def calibration(
         for label, (seconds, peak) in costs.items()
     ]
     print(
-        f"{model}, {scheme}, {sequences} x {window} tokens, "
+        f"{model}, {scheme}, {'its own text' if writes else f'{sequences} x {window} tokens'}, "
         f"{str(activations).removeprefix('torch.')}, {options.device_name(target)}"
         f"{', from the CPU' * offload}\n\n"
         f"{markdown(['Blocks', 'Seconds', 'Peak GB'], lines)}\n\n"

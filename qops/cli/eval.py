@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from qops.cli import options, quality
+from qops.bench.scores import per_token, score
+from qops.cli import options
 from qops.cli.text import FieldOption, WindowOption, read_windows, tokenizer_of, window_for
 
 
@@ -41,10 +42,11 @@ def evaluate(
         options.check_causal(network, name, "perplexity")
         return network
 
-    result = quality.evaluate(load(model), windows, reference and load(reference))
-    print(f"Text:        {result.predictions:,} tokens predicted, in windows of {window}")
-    print(f"Perplexity:  {result.perplexity:.2f}")
-    if result.reference_perplexity is not None:
-        print(f"Reference:   {result.reference_perplexity:.2f}")
-        print(f"Ratio:       {result.perplexity / result.reference_perplexity:.3f}x")
-        print(f"KL:          {result.kl:.4f} nats a token")
+    predictions, losses, divergences = score([load(name) for name in (reference, model) if name], windows)
+    perplexities = [per_token(sums, predictions).exp().value for sums in losses]
+    print(f"Text:        {int(predictions.sum()):,} tokens predicted, in windows of {window}")
+    print(f"Perplexity:  {perplexities[-1]:.2f}")
+    if reference:
+        print(f"Reference:   {perplexities[0]:.2f}")
+        print(f"Ratio:       {perplexities[1] / perplexities[0]:.3f}x")
+        print(f"KL:          {per_token(divergences[1], predictions).value:.4f} nats a token")

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from qops.bench.shapes import MODELS, Architecture
-from qops.quantize import gptq
+from qops.quantize import gptq, sampling
 
 pytest.importorskip("transformers")
 
@@ -22,6 +22,16 @@ def test_it_measures_two_blocks_and_scales_to_all(run, device, flags):
     rows = re.findall(r"\| (\d+), (\w+) +\| +[\d.]+ \| +(\S+) \|", out)
     assert [row[:2] for row in rows] == [("2", "measured"), ("10", "scaled")]
     assert all((peak == "-") == (device == "cpu") for _, _, peak in rows)
+
+
+def test_it_times_a_whole_model_on_its_own_text(run, device, monkeypatch):
+    shapes = []
+    monkeypatch.setitem(MODELS, "tiny", Architecture(128, 256, 2, 1, 64, 3, 1000))
+    monkeypatch.setattr(sampling, "text_shape", lambda *_: shapes.append((64, 8)) or shapes[-1])
+    code, out, err = run(*TINY, "--self", "--device", device)
+    assert code == 0, err
+    assert "its own text" in out and "3, measured" in out
+    assert len(shapes) == 1
 
 
 def test_a_wrong_result_fails_the_run(run, monkeypatch):

@@ -34,7 +34,8 @@ PATHS = {
     "float": (SMOLLM, "openai-community/gpt2", "base", "llama"),
     "gptq": ("path/or/hub-id", "my-gptq-checkpoint"),
     "awq": ("my-awq-checkpoint",),
-    "text": ("prose.txt", "held-out.txt", "data/lee_background.cor"),
+    "text": ("held-out.txt", "data/lee_background.cor", "argparse.py"),
+    "prose": ("prose.txt",),
     "chats.jsonl": ("chats.jsonl",),
     "adapter": ("sql", "poetry", "legal", "sql-lora"),
 }
@@ -78,7 +79,8 @@ def each(examples):
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder, letters = tmp_path_factory.mktemp("files"), tokenizers.pre_tokenizers.ByteLevel
-    (folder / "text").write_text(TEXT)
+    for name in "text", "prose":
+        (folder / name).write_text(TEXT)
     (folder / "chats.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": TEXT}]}))
     sizes = {"hidden": 64, "inner": 128, "num_hidden_layers": 2, "vocab_size": 256}
     model = writer.tiny(dtype=torch.float32, num_key_value_heads=4, **sizes)

@@ -76,6 +76,11 @@ def test_one_install_brings_all_that_the_package_imports():
     }
     known = declared | sys.stdlib_module_names | {"qops", "huggingface_hub"}  # which comes with transformers
     # These serve whatever is installed.
-    guests = "qops/bench/peers.py", "qops/checkpoints/diffusers.py", "qops/integrations/torchao.py"
+    guests = (
+        "qops/bench/peers.py",
+        "qops/bench/quantizers.py",
+        "qops/checkpoints/diffusers.py",
+        "qops/integrations/torchao.py",
+    )
     core = [source for source in SOURCES if source not in guests]
     assert {(a, name) for a in core for name in imports(a) if name.partition(".")[0] not in known} == set()
