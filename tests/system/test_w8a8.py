@@ -143,7 +143,7 @@ def test_the_scaling_survives_every_copy_and_cut(scaling):
     per_token = weight("w8a8_fp8_g128", "token")
     with pytest.raises(ValueError, match="for fp8 activations scaled"):
         per_token.copy_(w)
-    with pytest.raises(ValueError, match="has the scaling"):
+    with pytest.raises(ValueError, match="weight 0 has scaling"):
         torch.cat([w, per_token])
 
 
