@@ -120,7 +120,7 @@ def with_linear_layers(model: Any) -> Any:
     """Makes `nn.Linear`s of GPT-2's `Conv1D`s, which llm-compressor passes over."""
     for name, module in list(model.named_modules()):
         if is_conv1d(module):
-            linear = nn.Linear(*module.weight.shape, device="meta")
+            linear = nn.Linear(module.nx, module.nf, device="meta")
             linear.weight, linear.bias = nn.Parameter(module.weight.T.contiguous()), module.bias
             model.set_submodule(name, linear)
     return model

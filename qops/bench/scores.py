@@ -35,7 +35,8 @@ def score(models: Sequence[Any], windows: Sequence[Tensor]) -> Scores:
     """Each [1, tokens] window is a sequence of its own, and all but its first token are predicted."""
     losses, divergences = torch.zeros(2, len(models), len(windows), dtype=torch.float64)
     for j, window in enumerate(tqdm(windows, "Evaluating", unit="window", delay=2, leave=False)):
-        window, references = window.to(models[0].device), []
+        window = window.to(models[0].device)
+        references: list[Tensor] = []
         for i, model in enumerate(models):
             logits = model(window, use_cache=False).logits[0, :-1].split(_ROWS)
             for part, targets in enumerate(window[0, 1:].split(_ROWS)):

@@ -30,8 +30,8 @@ for command in (info, generate, quantize):
 app.command("eval")(evaluate)
 benchmarks = typer.Typer(callback=bench.bench, invoke_without_command=True)
 benchmarks.command("model")(bench.whole_model)
-for command in (bench.calibration, bench.cpu, experts, bench.lora, bench.lora_decode, quality):
-    benchmarks.command()(command)
+for benchmark in (bench.calibration, bench.cpu, experts, bench.lora, bench.lora_decode, quality):
+    benchmarks.command()(benchmark)
 app.add_typer(benchmarks, name="bench")
 
 
