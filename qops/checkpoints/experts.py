@@ -120,6 +120,7 @@ class StoredExperts:
         """Finds the part's format, and drops the keys that this has no use for."""
         present = part.keys.keys() - {"bias"}
         is_float = "weight" in present and self.headers[part.keys["weight"]][1]
+        is_float = is_float and not (self.dialect and present & {"weight_scale", "weight_scale_inv"})
         known = ["weight", "bias"]
         if present and not is_float:
             key = part.keys[min(present)]
@@ -165,6 +166,11 @@ class StoredExperts:
                     rf"\.{index}\b", f".{expert}", part.name.removeprefix(self.names[0])
                 )
         return f"{self.names[0]}.{projection}_proj for expert {expert}"
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any matrix is."""
+        return any(part.format for part in self.parts.values())
 
     def sources(self, projection: str) -> list[Part]:
         """The parts that hold the projection's matrices."""
@@ -256,6 +262,10 @@ class StoredExperts:
         if part.format is None:
             expect("weight", w := tensors["weight"], (n, k), (*FLOAT_DTYPES, torch.float64))
             return [w[0::2], w[1::2]] if interleaved else [w]
+        if part.expert is None and "weight" in tensors and (w := tensors["weight"]).dtype in FLOAT_DTYPES:
+            # llm-compressor stacks FP8 codes in the model's dtype. The reader refuses any other floats.
+            codes = w.to(torch.float8_e4m3fn)
+            tensors["weight"] = codes if codes.to(w.dtype).equal(w) else w
         is_fused = part.role == "gate_up" and self.form.gated
         if is_fused and part.expert is None and isinstance(self.dialect, CompressedTensors):
             # llm-compressor joins all of the gate's tensors to up's, even a global scale.

@@ -106,7 +106,7 @@ def plan_layers(
             path = files.entries[own[0]].path
             raise ValueError(f"{path}: {own[0]} scales an activation function, which is not supported")
     _untie_quantized(model, plan)
-    stored = [*plan, *(name for name, each in experts.items() if each.is_quantized)]
+    stored = [*plan, *(name for name, each in experts.items() if each.stored.is_quantized)]
     plan |= misnamed | experts
 
     claimed = {key for layer in plan.values() for key in layer.keys}

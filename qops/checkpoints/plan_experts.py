@@ -34,11 +34,6 @@ class PlannedExperts:
     projection: str
     attribute: str
 
-    @property
-    def is_quantized(self) -> bool:
-        """In the file."""
-        return any(part.format for part in self.stored.sources(self.projection))
-
     def load(self, files: TensorFiles, module: nn.Module, device: Any) -> nn.Parameter:
         with _naming(files, self.keys):
             t = self.make(lambda key: files.read(key).to(device), module.get_parameter(self.attribute))
@@ -111,7 +106,8 @@ def plan_experts(
             continue
         entries = {key: files.entries[key] for key in own}
         headers = {key: (entry.shape, entry.floating and entry.bits > 8) for key, entry in entries.items()}
-        packed = next((key for key in own if not headers[key][1]), None)
+        scales = (key for key in own if dialect and key.endswith(("_scale", "_scale_inv")))
+        packed = next((key for key in own if not headers[key][1]), next(scales, None))
         with _naming(files, own):
             if isinstance(experts := modules[name], str):
                 if packed:

@@ -218,6 +218,21 @@ def test_stacked_beside_the_parameter(family, transposed, tmp_path):
     assert len(assert_loads_as(tmp_path, model)) == 2 * len(experts_of(model))
 
 
+def test_fp8_codes_that_llm_compressor_stacked_as_floats(tmp_path):
+    """They lie as the model's own weights do, interleaved and transposed, and their scales do not."""
+    settings, layer = KINDS["fp8"]
+    reference = write(tmp_path, mixture("gpt_oss"), settings, lambda _, n, k: layer(n, k))
+    stack_up(tmp_path, lambda path, leaf, name: f"{path}.{leaf}_{name}".replace("_weight", ""))
+    with Edit(tmp_path) as files:
+        for key in [key for key, t in files.tensors.items() if t.dtype == torch.float8_e4m3fn]:
+            w = files.tensors[key].bfloat16()
+            files.tensors[key] = (torch.stack(w.chunk(2, 1), 2).flatten(1, 2) if "gate_up" in key else w).mT
+    assert len(assert_loads_as(tmp_path, reference)) == 4
+    with Edit(tmp_path) as files:
+        files.tensors[f"{LAYER}.down_proj"][2] *= 1.1
+    assert_refused(tmp_path, rf"{LAYER}\.down_proj, expert 2: weight has dtype torch.bfloat16")
+
+
 def test_gate_and_up_keep_their_own_global_scales(tmp_path):
     def layer(name, n, k):
         return nvfp4(n, k, "weight_scale_2", "weight")
