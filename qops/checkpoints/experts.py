@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from qops.checkpoints.dialects.compressed_tensors import CompressedTensors
 from qops.checkpoints.dialects.dialect import Dialect, LayerFormat
 from qops.quantize.experts.form import Form
-from qops.scheme import FLOAT_DTYPES, PlainWeight, expect
+from qops.scheme import FLOAT_DTYPES, PER_CHANNEL, PlainWeight, Scheme, expect
 from qops.tensor import MarlinQTensor, from_plain, to_plain
 
 ROLES = {
@@ -187,10 +187,12 @@ class StoredExperts:
         """[E, N, K] with the gate first, of all experts or of some, on the device that `read` gives."""
         if part := next((part for part in self.sources(projection) if part.format is None), None):
             raise ValueError(f"{part.name} is in float, so the layer's experts make no quantized stack")
-        experts, weights = range(self.form.count) if experts is None else experts, []
+        experts = range(self.form.count) if experts is None else experts
+        weights: list[Tensor] = []
         for expert, plains in self._each(projection, read, dtype, experts):
             own = [from_plain(self._weight_only(plain), dtype) for plain in plains]
-            own = self._of_one_type(own, (self.matrices[projection][expert] * 2)[: len(own)])
+            if len(parts := self.matrices[projection][expert]) > 1:
+                own = self._of_one_type(own, parts)
             weights.append(own[0] if len(own) == 1 else torch.cat(own, dim=-2))
         named = [self.matrices[projection][expert][0] for expert in experts]
         return torch.stack(self._of_one_type(weights, named))  # type: ignore[return-value]
@@ -285,6 +287,11 @@ class StoredExperts:
             f"this checkpoint asks for {activations} activations in experts such as {self.names[0]}; "
             "qops runs experts weight-only",
         )
+        if plain.scheme.weight_type == "qqq":  # whose groups stand for int8 values, with a scale a channel
+            assert plain.channel_scales is not None
+            values = replace(plain, channel_scales=torch.ones_like(plain.channel_scales)).dequantize()
+            scheme = Scheme("int8", PER_CHANNEL)
+            return PlainWeight(scheme, (values + scheme.type.midpoint).byte(), plain.channel_scales[:, None])
         return replace(plain, scheme=replace(plain.scheme, activations=None))
 
     def _of_one_type(self, weights: list, parts: Sequence[Part]) -> list:

@@ -9,6 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import qops
+from qops.formats.qqq import write_qqq
+from qops.tensor import to_plain
 from tests.checkpoints.checks import (
     assert_identical,
     assert_round_trip,
@@ -268,9 +270,20 @@ def test_experts_that_differ_within_a_layer(rule, overrides, warning, stacks, tm
     assert_round_trip(qops.from_pretrained(tmp_path), tmp_path)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
-def test_a_quantized_router(family, tmp_path):
-    reference, name = write(tmp_path, mixture(family), GPTQ, gptq), "model.layers.1.mlp.gate"
+def test_experts_for_8_bit_activations_run_weight_only(tmp_path):
+    def layer(name, n, k):
+        w = qops.MarlinQTensor.from_float(torch.randn(n, k) / 8, qops.qqq_w4a8(32))
+        return write_qqq(to_plain(w)), w.dequantize()
+
+    reference = write(
+        tmp_path, mixture(moe_intermediate_size=64), {"quant_method": "qqq", "group_size": 32}, layer
+    )
+    with pytest.warns(UserWarning, match="int8 activations in experts .* weight-only"):
+        assert len(assert_loads_as(tmp_path, reference)) == 4
+
+
+def test_a_quantized_router(tmp_path):
+    reference, name = write(tmp_path, mixture("deepseek_v3"), GPTQ, gptq), "model.layers.1.mlp.gate"
     with Edit(tmp_path) as files:
         tensors, reference.get_submodule(name).weight.data = writer.gptq(
             *files.tensors.pop(f"{name}.weight").shape

@@ -233,12 +233,12 @@ class CompressedTensorsWriter(Writer):
         return tensors
 
     def config(self, float_layers: Sequence[str], others: Sequence[str], head: str | None) -> dict[str, Any]:
-        layers: dict[Encoding, list[str]] = defaultdict(list)
         named, experts = self.abridged()
+        layers: dict[Encoding, list[str]] = {each: [] for each in (*named.values(), *experts.values())}
         for name, encoding in named.items():
             layers[encoding].append(name)
         # The commonest scheme comes last and is the default for the class. vLLM finds a head by name alone.
-        ranked = sorted(({e: [] for e in experts.values()} | layers).items(), key=lambda item: len(item[1]))
+        ranked = sorted(layers.items(), key=lambda item: len(item[1]))
         # transformers takes the experts' scheme from the first group that has a pattern for them.
         patterns: dict[Encoding, list[str]] = defaultdict(list)
         for pattern, encoding in experts.items() if len(ranked) > 1 else ():
@@ -254,7 +254,7 @@ class CompressedTensorsWriter(Writer):
             }
             for i, (encoding, names) in enumerate(ranked)
         }
-        formats = {_written_format(encoding) for encoding, _ in ranked}
+        formats = {_written_format(encoding) for encoding in layers}
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
