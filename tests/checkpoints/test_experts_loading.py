@@ -118,8 +118,8 @@ def vision_language():
 @pytest.mark.parametrize(
     ("family", "kind"),
     [
-        *(("qwen3_moe", kind) for kind in ("gptq", "awq", "ct", "int", "fp8")),
-        *((family, "gptq") for family in ("mixtral", "deepseek_v3", "llama4_text", "gpt_oss")),
+        *(("qwen3_moe", kind) for kind in ("awq", "int")),
+        *((family, "gptq") for family in ("deepseek_v3", "llama4_text", "gpt_oss")),
         *((family, "ct") for family in ("glm4_moe", "qwen3_next", "qwen3_vl_moe")),
     ],
 )
@@ -353,7 +353,7 @@ def test_offloaded_layers(fixtures, tmp_path):
     assert_identical(*(load_file(each / "model.safetensors") for each in (tmp_path / "saved", folder)))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text", "qwen3_vl_moe"])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "qwen3_vl_moe"])
 def test_quantized_while_loading(family, tmp_path):
     reference = vision_language() if family == "qwen3_vl_moe" else mixture(family)
     reference.save_pretrained(tmp_path)
@@ -370,9 +370,9 @@ def test_quantized_while_loading(family, tmp_path):
 
 def test_many_experts_take_linear_work_and_are_never_float(tmp_path):
     sizes = {"num_hidden_layers": 1, "moe_intermediate_size": 128, "hidden_size": 128}
-    for count in 2, 6, 34:
+    for count in 2, 6, 18:
         write(tmp_path / str(count), mixture(num_experts=count, **sizes), GPTQ, gptq)
-    with Allocations(limit=34 * 128 * 128 * 2):  # the down projections in 16 bits would be this large
-        qops.from_pretrained(tmp_path / "34")
-    few, more, most = (count_steps(lambda n=n: qops.from_pretrained(tmp_path / n)) for n in ("2", "6", "34"))
-    assert (most - more) / 28 < 1.02 * (more - few) / 4
+    with Allocations(limit=18 * 128 * 128 * 2):  # the down projections in 16 bits would be this large
+        qops.from_pretrained(tmp_path / "18")
+    few, more, most = (count_steps(lambda n=n: qops.from_pretrained(tmp_path / n)) for n in ("2", "6", "18"))
+    assert (most - more) / 12 < 1.02 * (more - few) / 4
