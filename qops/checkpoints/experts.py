@@ -190,7 +190,7 @@ class StoredExperts:
         experts = range(self.form.count) if experts is None else experts
         weights: list[Tensor] = []
         for expert, plains in self._each(projection, read, dtype, experts):
-            own = [from_plain(self._weight_only(plain), dtype) for plain in plains]
+            own: list[Tensor] = [from_plain(self._weight_only(plain), dtype) for plain in plains]
             if len(parts := self.matrices[projection][expert]) > 1:
                 own = self._of_one_type(own, parts)
             weights.append(own[0] if len(own) == 1 else torch.cat(own, dim=-2))
