@@ -8,6 +8,9 @@ set(QOPS_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO (if nv
 set(QOPS_FORMATS all CACHE STRING "The CUDA formats or weight types to build, of qops/weight_types.def")
 option(QOPS_STRICT "Fail on warnings, register spills and serialized wgmma" OFF)
 
+# Outside the package, so that an engine can call its entry point without importing qops.
+install(FILES qops/plugins/entry.py DESTINATION . RENAME qops_entry.py)
+
 string(TOUPPER "${QOPS_CPU}" QOPS_CPU)
 string(TOUPPER "${QOPS_CUDA}" QOPS_CUDA)
 

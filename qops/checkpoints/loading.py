@@ -29,7 +29,7 @@ _HUB_OPTIONS = (
     "subfolder",
     "token",
 )
-_SETTINGS_KEYS = ("quantization_config", "compression_config")
+SETTINGS_KEYS = ("quantization_config", "compression_config")
 _SETTINGS_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 
 
@@ -133,7 +133,7 @@ def take_settings(model_config: PreTrainedConfig, source: Source) -> tuple[str, 
     They leave `model_config`, since transformers would hand them to another package.
     """
     configs = (model_config, model_config.get_text_config(decoder=True))
-    own = [vars(config).pop(key, None) for config in configs for key in _SETTINGS_KEYS]
+    own = [vars(config).pop(key, None) for config in configs for key in SETTINGS_KEYS]
     beside = ((name, respell(content)) for name in _SETTINGS_FILES if (content := source.json(name)))
     if (settings := next(filter(None, own), None)) is None:
         return next(beside, None)

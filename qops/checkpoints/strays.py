@@ -11,10 +11,10 @@ from qops.checkpoints.dialects.dialect import Dialect
 from qops.checkpoints.files import TensorFiles
 
 # Known to be part of what a layer computes, in ModelOpt, Quark, AutoRound or compressed-tensors.
-_NEEDED = re.compile(
+NEEDED = re.compile(
     r"pre_quant_scale|input_prescale|svdquant_lora|bias_scale|input_rotation|hadamard|spinquant|_transform\."
 )
-_CACHE_SCALES = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point|bias)$|[kv]_proj\.output_scale$")
+CACHE_SCALES = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point|bias)$|[kv]_proj\.output_scale$")
 # What older models saved, and transformers now computes.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
 _SHOWN = 10
@@ -24,10 +24,10 @@ def sift(model: Any, files: TensorFiles, dialect: Dialect, keys: Sequence[str]) 
     """Those of `keys` that are known to be harmless. Any other is named, in an error or a warning."""
     expected = (*_COMPUTED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()))
     keys = [key for key in keys if not any(re.search(pattern, key) for pattern in expected)]
-    if key := next(filter(_NEEDED.search, keys), None):
+    if key := next(filter(NEEDED.search, keys), None):
         raise ValueError(f"{files.entries[key].path}: {key} changes a layer in a way that is not supported")
 
-    harmless = {key for key in keys if dialect.cache and _CACHE_SCALES.search(key)}
+    harmless = {key for key in keys if dialect.cache and CACHE_SCALES.search(key)}
     if strays := [key for key in keys if key not in harmless]:
         # One of each name, so that a tensor which every layer has does not hide the others.
         shown = list({_last_name(key): key for key in reversed(strays)}.values())[:_SHOWN]

@@ -7,7 +7,6 @@ custom passes of Inductor's config, it takes no place that is the user's, and it
 from __future__ import annotations
 
 import copy
-import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -21,17 +20,11 @@ from qops.fuse import nodes
 from qops.fuse.attention import fuse_attention
 from qops.fuse.layers import drop_autograd, fuse_layers
 from qops.fuse.norms import fuse_norms
+from qops.fuse.setting import is_enabled
 
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = sorted(file for package in ("fuse", "ops") for file in (_PACKAGE / package).rglob("*.py"))
 _SOURCE_HASH = get_hash_for_files(tuple(map(str, _SOURCES)))
-
-
-def _enabled() -> bool:
-    setting = os.environ.get("QOPS_FUSION") or "1"
-    if setting not in ("0", "1"):
-        raise ValueError(f"QOPS_FUSION must be 0 or 1, got {setting!r}")
-    return setting == "1"
 
 
 def rewrite(module: torch.fx.GraphModule) -> None:
@@ -60,12 +53,12 @@ class _Pass(CustomGraphModulePass):
         if self.earlier:
             self.earlier(module)
         # AOTInductor's packages outlive a release, so they must not hold the private op.
-        if _enabled() and V.aot_compilation is not True:
+        if is_enabled() and V.aot_compilation is not True:
             rewrite(module)
 
     def uuid(self) -> Any:
         earlier = self.earlier.uuid() if self.earlier else None
-        return earlier, _SOURCE_HASH, _enabled(), nodes.on_hopper(torch.device(self.device))
+        return earlier, _SOURCE_HASH, is_enabled(), nodes.on_hopper(torch.device(self.device))
 
 
 def attach() -> None:

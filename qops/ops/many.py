@@ -1,7 +1,7 @@
 """`torch.ops._qops.linear_many`: two or three like layers on one input, in one call.
 
-Only `qops.fuse` writes this op into a graph, and it is private so that no exported program holds it. The CUDA
-library is its CUDA kernel, and hands back what it cannot serve in one launch.
+Only `qops.fuse` and the engines' plugins use this op, and it is private so that no exported program holds it.
+The CUDA library is its CUDA kernel, and hands back what it cannot serve in one launch.
 
 Each of `zeros`, `channel_scales` and `biases` is empty or has a tensor for each weight, and float `zeros` are
 offsets. Without `token_scales` each result is that of `qops::linear`, and with them that of

@@ -12,7 +12,7 @@ TRANSFORMERS = "transformers.modeling_utils", "PreTrainedModel"
 DIFFUSERS = "diffusers.models.modeling_utils", "ModelMixin"
 HEAD = "the model's head"
 ROUTER = "a router of experts"
-_HEAD_NAMES = ("lm_head", "score", "classifier", "qa_outputs", "value_head")
+HEAD_NAMES = ("lm_head", "score", "classifier", "qa_outputs", "value_head")
 
 
 class Role(NamedTuple):
@@ -41,7 +41,7 @@ def spared(model: nn.Module) -> dict[nn.Module, Role]:
     roles: dict[nn.Module, Role] = {}
     for module, name in names.items():
         leaf, width = name.rpartition(".")[2], getattr(module, "out_features", None)
-        is_head = leaf == "lm_head" or (leaf in _HEAD_NAMES and is_linear(module))
+        is_head = leaf == "lm_head" or (leaf in HEAD_NAMES and is_linear(module))
         own = [(module, HEAD)] * (is_head or (leaf in ("head", "output") and width in vocabularies))
         for part, what in (*own, *_parts(module)):
             if isinstance(part, nn.Module) and part in names:

@@ -81,6 +81,9 @@ def test_one_install_brings_all_that_the_package_imports():
         "qops/bench/quantizers.py",
         "qops/checkpoints/diffusers.py",
         "qops/integrations/torchao.py",
+        "qops/plugins/entry.py",
+        "qops/plugins/sglang.py",
+        "qops/plugins/vllm.py",
     )
     core = [source for source in SOURCES if source not in guests]
     assert {(a, name) for a in core for name in imports(a) if name.partition(".")[0] not in known} == set()

@@ -1,0 +1,1 @@
+"""`--quantization qops` in vLLM and SGLang. docs/internals/architecture.md says how a weight gets there."""
