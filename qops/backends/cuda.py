@@ -28,6 +28,12 @@ def library() -> ctypes.CDLL | str:
     return libraries.load(LIBRARY_NAME, "CUDA", advice)
 
 
+def _loaded() -> ctypes.CDLL:
+    if isinstance(lib := library(), str):
+        raise RuntimeError(lib)
+    return lib
+
+
 def obstacle(loop: str, device: torch.device) -> str | None:
     """Why that main loop cannot run on a CUDA device, or None if it can."""
     lib = library()
@@ -101,9 +107,7 @@ def tuning(
     A tile is one of `tile_names()`, or its position in the list of the loop that runs. Blocks may
     overlap. Only this thread can reset the library: a block that ends in another counts until its next one.
     """
-    lib = library()
-    if isinstance(lib, str):
-        raise RuntimeError(lib)
+    _loaded()
     index = tile_names().index(tile) if isinstance(tile, str) else tile
     with _tunings.switch.set((index, split, stages, prefetch, pair, channel_tiles)):
         yield
@@ -122,21 +126,31 @@ def _tune(thread: int, values: tuple[int, ...]) -> None:
 _tunings = _Tunings()
 
 
-def describe_plan(loop: str, m: int, n: int, k: int, clusters: Sequence[int], shared_kb: int = 228) -> str:
-    """The cost model's choice for 4-bit weights.
+def _described(loop: str, choice: ctypes.Array) -> str:
+    tile, split, stages, _, pair, _ = choice
+    return f"{tile_names(loop)[tile]}, split {split}, {stages} stages" + ", paired" * (pair == 2)
 
-    `clusters` counts those of 1 to 8 CTAs that fit. Of an SM's `shared_kb`, a CTA may have all but one.
-    """
-    lib = library()
-    if isinstance(lib, str):
-        raise RuntimeError(lib)
+
+def _gpu(clusters: Sequence[int], shared_kb: int) -> ctypes.Array:
+    """`clusters` counts those of 1 to 8 CTAs that fit. Of an SM's `shared_kb`, a CTA may have all but one."""
+    return _ints(0, *clusters, shared_kb * 1024, (shared_kb - 1) * 1024)
+
+
+def describe_plan(loop: str, m: int, n: int, k: int, clusters: Sequence[int], shared_kb: int = 228) -> str:
+    """The cost model's choice for 4-bit weights."""
     launches, choice = [], _ints(*_UNTUNED)
-    gpu = _ints(0, *clusters, shared_kb * 1024, (shared_kb - 1) * 1024)
     for is_tail in False, True:
-        if lib.qops_plan(LOOPS.index(loop), m, n, k, gpu, is_tail, choice):
-            tile, split, stages, _, pair, tiles = choice
-            then = f"then {tiles} of " * is_tail
-            launches.append(
-                f"{then}{tile_names(loop)[tile]}, split {split}, {stages} stages" + ", paired" * (pair == 2)
-            )
+        if _loaded().qops_plan(LOOPS.index(loop), m, n, k, _gpu(clusters, shared_kb), is_tail, choice):
+            launches.append(f"then {choice[-1]} of " * is_tail + _described(loop, choice))
+    return "; ".join(launches)
+
+
+def describe_experts_plan(
+    loop: str, rows: int, sizes: tuple[int, int, int], clusters: Sequence[int], shared_kb: int = 228
+) -> str:
+    """The same for the two GEMMs of gated experts. `sizes` are E, H and I, and `rows` is tokens x top-k."""
+    launches, choice, gpu = [], _ints(*_UNTUNED), _gpu(clusters, shared_kb)
+    for is_down in False, True:
+        _loaded().qops_plan_experts(LOOPS.index(loop), rows, _ints(*sizes), gpu, is_down, choice)
+        launches.append(_described(loop, choice))
     return "; ".join(launches)

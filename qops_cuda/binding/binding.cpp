@@ -227,6 +227,20 @@ int qops_describe_tile(int loop, int index, int (*sizes)[3]) {
   return 1;
 }
 
+// Of the gate and up GEMM or of the down GEMM, for `pairs` rows of a block with these sizes.
+void qops_plan_experts(int loop, int pairs, const int (*sizes)[3], const qops::Gpu* gpu, int is_down,
+                       qops::Tuning* choice) {
+  const auto [experts, size, width] = *sizes;
+  const bool gated = qops::Loop(loop) == qops::Loop::kWgmma;
+  qops::Workload down{qops::Loop(loop), qops::Format::kInt4, pairs, {size}, width, false, true, *gpu};
+  down.experts = experts;
+  qops::Workload gate_up = down;
+  gate_up.n[0] = gated ? width : 2 * width, gate_up.n[1] = gated ? width : 0, gate_up.k = size;
+  gate_up.gated = gated, gate_up.follows_pass = true;
+  const qops::Plan plan = qops::plan_experts({gate_up, down}, {}).value()[is_down];
+  *choice = {plan.tile, plan.split, plan.stages};
+}
+
 // Describes the head or the tail. Returns 0 if there is no such launch.
 int qops_plan(int loop, int m, int n, int k, const qops::Gpu* gpu, int is_tail, qops::Tuning* choice) {
   const auto [head, tail] =

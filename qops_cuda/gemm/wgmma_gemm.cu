@@ -218,14 +218,15 @@ struct Cta {
         in_flight = cursor.stage;
       }
     };
-    if constexpr (Config::kIsGrouped && kTile.is_tall()) {
+    if constexpr (Config::kIsGrouped && kTile.batch > 0) {
       // An iteration first waits for the last batch of the one before. Unless a stage precedes the loop,
       // ptxas takes that batch's registers for live all round the loop over tiles, and so those of every
       // width.
       ptx::pin(sums);
-      take_stage(0), cursor.advance(plan.stages);
+      const int begin = kMayReduce ? range.begin : 0;
+      take_stage(begin), cursor.advance(plan.stages);
 #pragma unroll 1
-      for (int k = kTile.inputs(); k < ptx::uniform(range.end);
+      for (int k = begin + kTile.inputs(); k < ptx::uniform(range.end);
            k += kTile.inputs(), cursor.advance(plan.stages))
         take_stage(k);
     } else {

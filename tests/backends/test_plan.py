@@ -209,3 +209,14 @@ def test_choices_of_the_portable_loop_on_an_rtx_5090():
 def test_every_shape_has_a_plan_that_gives_each_split_some_inputs(loop, gpu, m, n, blocks):
     tile, split = cuda.describe_plan(loop, m, n, 64 * blocks, *gpu).split(", ")[:2]
     assert (int(split.removeprefix("split ")) - 1) * int(tile.split("x")[2]) < 64 * blocks
+
+
+def test_choices_for_experts():
+    shapes = {"qwen3": ((128, 2048, 768), 8), "mixtral": ((8, 4096, 14336), 2)}
+    lines = (
+        f"{loop}, {name}, {tokens}: {cuda.describe_experts_plan(loop, tokens * top_k, sizes, *gpu)}"
+        for loop, gpu in (("wgmma", [H100]), ("mma", portable("sm_89")))
+        for name, (sizes, top_k) in shapes.items()
+        for tokens in (1, 64, 4096)
+    )
+    assert_expected_inline("\n".join(lines), """""")
