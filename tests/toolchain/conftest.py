@@ -37,7 +37,7 @@ class Machine:
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("QOPS_", "SKBUILD_", "CMAKE_", "CUDA_HOME", "CUDA_PATH")):
+        if name.startswith(("QOPS_", "SKBUILD_", "CMAKE_", "CUDA_HOME", "CUDA_PATH", "TORCH_CUDA_ARCH_LIST")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setattr(nvcc, "USUAL_HOME", str(tmp_path / "usual"))
