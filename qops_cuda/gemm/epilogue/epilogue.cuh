@@ -190,7 +190,8 @@ class Epilogue {
   template <int kQuads, class Take>
   QOPS_DEVICE void for_each_word(const Quad (&sums)[kTile.strips][kQuads], Take take) const {
     auto all_quads = [&](auto with_gate) {
-      constexpr int kAtOnce = std::min(kQuads, 8);
+      constexpr bool kIsCramped = Config::kPanels == 2 && kQuads == 16;  // for registers
+      constexpr int kAtOnce = std::min(kQuads, kIsCramped ? 4 : 8);
       float2 scales[kAtOnce];
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
