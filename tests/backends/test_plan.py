@@ -219,4 +219,19 @@ def test_choices_for_experts():
         for name, (sizes, top_k) in shapes.items()
         for tokens in (1, 64, 4096)
     )
-    assert_expected_inline("\n".join(lines), """""")
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+wgmma, qwen3, 1: 8x256x128, split 2, 7 stages; 8x256x128, split 2, 5 stages
+wgmma, qwen3, 64: 32x256x128, split 1, 4 stages; 32x256x128, split 1, 4 stages
+wgmma, qwen3, 4096: 128x256x128, split 1, 3 stages; 128x256x128, split 1, 3 stages
+wgmma, mixtral, 1: 8x256x128, split 1, 4 stages; 8x256x128, split 3, 7 stages
+wgmma, mixtral, 64: 128x256x128, split 1, 3 stages; 128x256x128, split 1, 4 stages
+wgmma, mixtral, 4096: 128x256x128, split 1, 3 stages; 128x256x128, split 1, 3 stages
+mma, qwen3, 1: 32x128x128, split 1, 5 stages; 32x128x128, split 1, 5 stages
+mma, qwen3, 64: 32x128x128, split 1, 5 stages; 32x128x128, split 1, 5 stages
+mma, qwen3, 4096: 64x128x128, split 1, 3 stages; 64x128x128, split 1, 3 stages
+mma, mixtral, 1: 8x32x512, split 1, 5 stages; 8x32x512, split 1, 5 stages
+mma, mixtral, 64: 32x128x128, split 1, 5 stages; 32x128x128, split 1, 5 stages
+mma, mixtral, 4096: 64x128x128, split 1, 3 stages; 64x128x128, split 1, 3 stages""",
+    )
