@@ -21,6 +21,7 @@ def quantize_(
     *,
     calibration: Iterable[Any] | None = None,
     device: torch.device | str | int | None = None,
+    thorough: bool = False,
 ) -> Report:
     """Replaces the weights of `model`'s linear layers with `MarlinQTensor`s, in place, and reports on it.
 
@@ -33,11 +34,12 @@ def quantize_(
     `calibration` gives inputs for the model, each a tensor, a tuple of arguments or a dict of keywords. GPTQ
     then rounds the weights so as to keep the layers' outputs on that data. With "self", a causal language
     model writes that data itself. Whatever stops it, an interrupt too, leaves the model as it was.
+    `thorough` also runs the model backward, to round for its final output. That is better, and slower.
 
     `device` does the work for a model that it cannot hold: one layer or block at a time goes there, and the
     model stays where it is. If accelerate has offloaded the model, the default is the device that runs it.
     """
-    report = quantize_model(model, config, filter_fn, calibration, mark_smoothed, device)
+    report = quantize_model(model, config, filter_fn, calibration, mark_smoothed, device, thorough)
     adopt(model)
     return report
 

@@ -38,6 +38,7 @@ def measure(
     dtype: torch.dtype,
     offload: bool = False,
     writes: bool = False,
+    thorough: bool = False,
 ) -> Outcome:
     """Calibrates on random tokens, as [sequences, length], unless the model `writes` its own.
 
@@ -72,7 +73,8 @@ def measure(
     if is_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     began = now()
-    quantize_(model, config, calibration=SELF if writes else batches, device=device if offload else None)
+    data = SELF if writes else batches
+    quantize_(model, config, calibration=data, device=device if offload else None, thorough=thorough)
     ended = now()
 
     peak, missing = (

@@ -20,16 +20,22 @@ from qops.bench.table import markdown
 from qops.quantize.model import dequantize_model
 from qops.quantize.sampling import SELF
 
-OURS = ("qops", "qops-self", "qops-no-data")
+OURS = ("qops-thorough", "qops", "qops-self-thorough", "qops-self", "qops-no-data")
 
 
 def quantized(name: str, model: Any, task: Task, effort: Effort) -> tuple[Any, float]:
     """A copy of `model` with that contender's weights, in float, and the seconds that it took."""
     trial = copy.deepcopy(model)
     if name in OURS:
-        data = dict(zip(OURS, (task.windows, SELF, None), strict=True))[name]
+        data = None if "no-data" in name else SELF if "self" in name else task.windows
         began = _now(model.device)
-        quantize_(trial, task.config, lambda _, layer: layer in task.layers, calibration=data)
+        quantize_(
+            trial,
+            task.config,
+            lambda _, layer: layer in task.layers,
+            calibration=data,
+            thorough="thorough" in name,
+        )
         seconds = _now(model.device) - began
         dequantize_model(trial)
         return trial, seconds

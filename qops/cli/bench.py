@@ -374,6 +374,7 @@ def calibration(
     group_size: options.GroupSizeOption = None,
     offload: Annotated[bool, typer.Option("--offload", help="Keep the model in the CPU's memory.")] = False,
     writes: Annotated[bool, typer.Option("--self", help="Run all blocks, on the model's own text.")] = False,
+    thorough: options.ThoroughOption = False,
     dtype: options.DtypeOption = None,
     device: options.DeviceOption = None,
 ) -> None:
@@ -382,11 +383,13 @@ def calibration(
 
     target, sizes = options.use_device(device), model_named(model)
     config, activations = options.config_named(scheme, group_size), options.dtype_on(target, dtype)
-    if writes:  # the time of writing does not scale by the block
+    if writes or thorough:  # the time of writing or of probing does not scale by the block
         blocks = sizes.num_hidden_layers
     if blocks > sizes.num_hidden_layers:
         raise ValueError(f"{model} has only {sizes.num_hidden_layers} blocks, got --blocks {blocks}")
-    outcome = measure(sizes, blocks, config, (sequences, window), target, activations, offload, writes)
+    outcome = measure(
+        sizes, blocks, config, (sequences, window), target, activations, offload, writes, thorough
+    )
 
     costs = {f"{blocks}, measured": outcome.measured, f"{sizes.num_hidden_layers}, scaled": outcome.whole}
     lines = [
@@ -396,7 +399,7 @@ def calibration(
     print(
         f"{model}, {scheme}, {'its own text' if writes else f'{sequences} x {window} tokens'}, "
         f"{str(activations).removeprefix('torch.')}, {options.device_name(target)}"
-        f"{', from the CPU' * offload}\n\n"
+        f"{', from the CPU' * offload}{', thorough' * thorough}\n\n"
         f"{markdown(['Blocks', 'Seconds', 'Peak GB'], lines)}\n\n"
         f"Output error: {outcome.error:.4f}, and {outcome.uncalibrated_error:.4f} without calibration."
     )

@@ -62,6 +62,9 @@ HeadOption = Annotated[
 ]
 ShapeOption = Annotated[str, typer.Option(help=f"The shape: {', '.join(MODELS)}.")]
 BlocksOption = Annotated[int | None, typer.Option(min=1, help="Decoder layers.", show_default="all")]
+ThoroughOption = Annotated[
+    bool, typer.Option("--thorough", help="Calibrate with gradients too, which is better and slower.")
+]
 
 
 def items(text: str) -> list[str]:

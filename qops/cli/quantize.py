@@ -45,6 +45,7 @@ def quantize(
         str | None,
         typer.Option(help="A text or .jsonl file to calibrate on, or self for text that the model writes."),
     ] = None,
+    thorough: options.ThoroughOption = False,
     tokens: Annotated[int, typer.Option(min=2, help="The most tokens to take from that file.")] = 262_144,
     window: text.WindowOption = None,
     field: text.FieldOption = "text",
@@ -74,6 +75,8 @@ def quantize(
             f"{model} is already quantized, so it takes no --scheme, --group-size, --head, --skip "
             "or --calibration"
         )
+    if thorough and calibration is None:
+        raise ValueError("--thorough is a way to calibrate: add --calibration self, or a text file")
     configs = None if converts else _configs(scheme or "int4", group_size, head, smooth, format)
     if configs is not None and skip:
         configs = dict.fromkeys(skip) | ({"*": configs} if isinstance(configs, Config) else dict(configs))
@@ -86,7 +89,7 @@ def quantize(
         with replacing(out, overwrite, model, text_file) as folder:
             if configs is not None and calibration is not None:
                 network = options.load_as_it_is(model, dtype=float_type)
-                _calibrate(network, configs, batches, target)
+                _calibrate(network, configs, batches, target, thorough)
             else:
                 network = qops.from_pretrained(model, configs, dtype=float_type, device_map=target)
             if not (layers := sum(isinstance(w, qops.MarlinQTensor) for w in network.parameters())):
@@ -118,7 +121,9 @@ def _configs(
     return configs
 
 
-def _calibrate(model: Any, configs: Configs, batches: list[Tensor], device: torch.device) -> None:
+def _calibrate(
+    model: Any, configs: Configs, batches: list[Tensor], device: torch.device, thorough: bool
+) -> None:
     """With no batches, the model writes its own."""
     if model.main_input_name != "input_ids":
         raise ValueError(
@@ -135,9 +140,8 @@ def _calibrate(model: Any, configs: Configs, batches: list[Tensor], device: torc
     dtypes = {name: w.dtype for name, w in model.named_parameters()} if widens else {}
     for name in dtypes:
         _cast(model, name, torch.float32)
-    report = qops.quantize_(
-        model, configs, calibration=[dict.fromkeys(keys, ids) for ids in batches] or SELF, device=device
-    )
+    data = [dict.fromkeys(keys, ids) for ids in batches] or SELF
+    report = qops.quantize_(model, configs, calibration=data, device=device, thorough=thorough)
     for name, dtype in dtypes.items():
         _cast(model, name, dtype)
     for note in dict.fromkeys(report.notes.values()):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qops.backends.switch import Switch
-from qops.quantize import gptq, sampling
+from qops.quantize import gptq, outputs, sampling, sensitivity
 from qops.quantize.batches import read_batches
 from qops.quantize.edits import Edits, commit, trying
 from qops.quantize.experts.calibration import Routed, Starved
@@ -32,13 +32,18 @@ _UNREACHED = "the data never reached it, so it is rounded to nearest"
 _TOO_FEW = f"it saw under {MIN_TOKENS} distinct tokens, so it is rounded to nearest"
 _FAINT = "its inputs are too small to square in float32, so it is rounded to nearest"
 _SINGULAR = "its Hessian was singular, and is damped: more varied data would do better"
+_NO_GRADIENT = f"gradients reached under {MIN_TOKENS} of its tokens, so it is calibrated without them"
 
 
 # A model that was quantized under inference mode must still be able to load weights and to train adapters.
 @torch.inference_mode(False)
 @torch.no_grad()
 def calibrate(
-    ferry: Ferry, layers: Sequence[Layer], data: Iterable[Any], advance: Callable[[int], object]
+    ferry: Ferry,
+    layers: Sequence[Layer],
+    data: Iterable[Any],
+    advance: Callable[[int], object],
+    thorough: bool,
 ) -> tuple[dict[str, bool], dict[str, str]]:
     """Quantizes `layers`. Gives, by name, whether a layer was smoothed too, and where data fell short."""
     model = ferry.model
@@ -49,7 +54,7 @@ def calibrate(
     job = _Job(Replay(model, batches, find_blocks(model, layers)), ferry, layers, advance)
     try:
         with _evaluating(model), ferry.running():
-            job.run()
+            job.run(thorough)
     except BaseException as error:
         if sys.version_info >= (3, 11):
             error.add_note(
@@ -115,14 +120,23 @@ class _Job:
         self.latest: Edits = {}  # the last stage's results in float, which make the next stage's inputs
         self.smoothed: dict[str, bool] = {}
         self.notes: dict[str, str] = {}
+        self.sensitivities: dict[str, sensitivity.Sensitivity] = {}
 
-    def run(self) -> None:
+    def run(self, thorough: bool) -> None:
         # The head's inputs say nothing of which errors its embedding can bear.
         self._round(
             _EMBEDDING, lambda layer: any(isinstance(m, nn.Embedding) for m in layer.modules.values())
         )
+        if thorough:
+            self._probe([layer for layer in self.pending.values() if not isinstance(layer, Stack)])
         while self.pending:
             self._finish(self._gather())
+
+    def _probe(self, layers: Sequence[Layer]) -> None:
+        if layers:
+            self.sensitivities = sensitivity.measure(self.replay.model, self.replay.batches, layers)
+            self.notes |= {each.name: _NO_GRADIENT for each in layers if each.name not in self.sensitivities}
+            self.ferry.unload()
 
     def _gather(self) -> Stage:
         waiting = {layer.module for layer in self.pending.values()}
@@ -130,13 +144,13 @@ class _Job:
         latest, self.latest = self.latest, {}
         with trying(latest):
             try:
-                return Stage(self.replay, self.pending.values(), lambda: self.advance(0))
+                return Stage(self.replay, self.pending.values(), self.sensitivities, lambda: self.advance(0))
             except Exception:
                 if not self.replay.done:
                     raise
             # A block may need more than the output of the one before it. If not, the error will come again.
             self.replay = Replay(self.replay.model, self.replay.batches, {})
-            return Stage(self.replay, self.pending.values(), lambda: self.advance(0))
+            return Stage(self.replay, self.pending.values(), self.sensitivities, lambda: self.advance(0))
 
     def _finish(self, stage: Stage) -> None:
         is_last = stage.block is None and not stage.inputs and not stage.routed
@@ -145,6 +159,10 @@ class _Job:
         self.ferry.unload()
         # Norms and biases. The weights among them are about to be rounded.
         self.results |= {key: value.cpu() for key, value in self.latest.items() if value.ndim == 1}
+        divisors = {input.source: input.divisors for input in stage.inputs if input.divisors is not None}
+        for name, found in self.sensitivities.items():
+            if name in self.pending and (module := self.pending[name].module) in divisors:
+                found.outputs.divide_outputs(divisors[module])
         while stage.inputs:
             self._solve(stage.inputs.pop(0))
         while stage.routed:
@@ -161,14 +179,19 @@ class _Job:
             self.smoothed[layer.name] = (layer.module, "weight") in self.latest
         if hessian.is_singular():
             self.notes |= dict.fromkeys(names, _SINGULAR)
-        importance, factor = hessian.importance(), hessian.factor()
+        found = {name: self.sensitivities.pop(name).outputs for name in names & self.sensitivities.keys()}
+        importance, factor = hessian.shrunk() if found else (hessian.importance(), hessian.factor())
         del hessian.sums  # the largest thing here, beside its factor
         alike, peak = defaultdict(list), hessian.peaks.max().item()
         for layer in input.layers:
-            alike[layer.config.with_input_peak(peak)].append(layer)
-        for config, layers in alike.items():
+            alike[layer.config.with_input_peak(peak), layer.name in found].append(layer)
+        for (config, has_gradients), layers in alike.items():
             weights = [self._weight(layer) for layer in layers]
-            refined = gptq.refine(weights, [config.quantize(w, importance) for w in weights], factor)
+            rounded = [config.quantize(w, importance) for w in weights]
+            if has_gradients:
+                refined = outputs.refine(weights, rounded, factor, [found[layer.name] for layer in layers])
+            else:
+                refined = gptq.refine(weights, rounded, factor)
             for layer, plain in zip(layers, refined, strict=True):
                 self._keep(layer, plain)
 

@@ -23,7 +23,7 @@ class Ferry:
 
     def __init__(self, model: nn.Module, homes: Homes, device: torch.device | None) -> None:
         self.model, self.homes, self.device = model, homes, device
-        self._loads = {module: [slot for _, slot in slots(module)] for module in _travellers(model)}
+        self._loads = {module: [slot for _, slot in slots(module)] for module in travellers(model)}
         sizes = (sum(getattr(*slot).nbytes for slot in load) for load in self._loads.values())
         self._budget = max(_MIN_BUDGET, 2 * max(sizes, default=0))
         self._copies: dict[Slot, Tensor] = {}  # from the one that was used longest ago
@@ -80,12 +80,12 @@ class Ferry:
         return t
 
 
-def _travellers(module: nn.Module) -> list[nn.Module]:
+def travellers(module: nn.Module) -> list[nn.Module]:
     """Modules whose tensors only their own call reads: a head, and the blocks of the outermost lists."""
     if isinstance(module, nn.ModuleList | nn.Sequential):
         found = [child for child in module.children() if any(map(is_linear, child.modules()))]
         # A list is never called, and a container's only child may be the whole model.
         whole = [child for child in found if len(found) > 1 and not isinstance(child, nn.ModuleList)]
-        return whole + [each for child in found if child not in whole for each in _travellers(child)]
+        return whole + [each for child in found if child not in whole for each in travellers(child)]
     heads = [child for name, child in module.named_children() if name == "lm_head"]
-    return heads + [each for child in module.children() if child not in heads for each in _travellers(child)]
+    return heads + [each for child in module.children() if child not in heads for each in travellers(child)]

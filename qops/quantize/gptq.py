@@ -22,8 +22,12 @@ from qops.scheme import WEIGHT_TYPES, PlainWeight, code_values, saturate_, scale
 _BLOCK = 128  # inputs that take the errors of all earlier blocks in one matrix product
 
 
-def refine(weights: Sequence[Tensor], rounded: Sequence[PlainWeight], factor: Factor) -> list[PlainWeight]:
+def refine(
+    weights: Sequence[Tensor], rounded: Sequence[PlainWeight], factor: Factor, shifts: Sequence[Tensor] = ()
+) -> list[PlainWeight]:
     """Chooses the codes of `rounded` anew. The [N, K] `weights` share their input and their scheme.
+
+    `shifts`, if any, are added to the weights in float32.
 
     Rows are independent, so all the weights go through one loop: five launches an input, or eight for QQQ.
     """
@@ -38,6 +42,8 @@ def refine(weights: Sequence[Tensor], rounded: Sequence[PlainWeight], factor: Fa
     errors = scales.new_empty(len(order), sum(sizes))  # each input's weights, until it is rounded
     for part, w in zip(errors.split(sizes, dim=1), weights, strict=True):
         part.copy_(w.T[order])
+    for part, shift in zip(errors.split(sizes, dim=1), shifts, strict=bool(shifts)):
+        part += shift.T[order]
     errors /= channel_scales
     codes = torch.empty_like(errors, dtype=torch.uint8)
     peaks = torch.zeros_like(channel_scales)

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qops.quantize.shrinkage import shrunk_cholesky
+
 MIN_TOKENS = 64  # fewer are not used: what they can gain is less than the luck of the rounding
 _TOKENS_AT_A_TIME = 4096  # as float32
 _PANELS = 8
@@ -18,6 +20,7 @@ _MIN_DAMPING = 0.01
 _PRIOR_TOKENS = 16
 _DAMPINGS = 12  # each ten times the last. From K on, the diagonal dominates
 _MIN_ENERGY = 1e-30  # below it, a token's products are close to float32's underflow
+_SHRINKAGE = 2.0
 
 
 class Factor(NamedTuple):
@@ -40,18 +43,23 @@ class Hessian:
             device
         )
 
-    def add(self, x: Tensor, samples: int = 0) -> None:
-        """Counts the tokens of `x` [M, K], and keeps `samples` of them. It never waits for the device."""
+    def add(self, x: Tensor, samples: int = 0, weights: Tensor | None = None) -> None:
+        """Counts the tokens of `x` [M, K], each `weights` [M] times, and keeps `samples` of them.
+
+        It never waits for the device.
+        """
         k = len(self.sums)
         panel = -(-k // (128 * _PANELS)) * 128
-        for tokens in x.split(_TOKENS_AT_A_TIME):
-            tokens = tokens.float()
+        for index, tokens in enumerate(x.split(_TOKENS_AT_A_TIME)):
+            tokens = weighted = tokens.float()
+            if weights is not None:
+                weighted = tokens * weights.split(_TOKENS_AT_A_TIME)[index][:, None]
             if len(tokens):
                 self.peaks = self.peaks.maximum(tokens.abs().amax(0))
             # Panels that end at the diagonal take little more than half the work of the square.
             for start in range(0, k, panel):
                 stop = start + panel
-                self.sums[start:stop, :stop].addmm_(tokens[:, start:stop].T, tokens[:, :stop])
+                self.sums[start:stop, :stop].addmm_(weighted[:, start:stop].T, tokens[:, :stop])
             # Eight coarse projections, a byte each: tokens that differ only by rounding mostly agree. The
             # root keeps one huge input from making all tokens look alike.
             shadows = F.normalize(tokens.abs().sqrt_().copysign_(tokens), dim=1) @ self._directions
@@ -105,6 +113,12 @@ class Hessian:
                 return Factor(order, lower.div_(lower.diagonal().clone()))
             damping *= 10  # float32's own errors outweighed it
         raise ValueError("no damping makes the Hessian of the calibration data positive definite")
+
+    def shrunk(self) -> tuple[Tensor, Factor]:
+        """`importance` and `factor` for weighted tokens. An input counts for what the weaker can't undo."""
+        order, lower = shrunk_cholesky(self.sums, self.tokens, _SHRINKAGE)
+        pivots = lower.diagonal().clone()
+        return pivots.square()[order.argsort()], Factor(order, lower.div_(pivots))
 
     def _unit(self) -> float:
         """1, or an even power of two that keeps extreme sums clear of float32's ends and rounds nothing."""

@@ -36,10 +36,13 @@ def quantize_model(
     calibration: Iterable[Any] | None = None,
     when_smoothed: Callable[[nn.Module], None] | None = None,
     device: torch.device | str | int | None = None,
+    thorough: bool = False,
 ) -> Report:
     """`qops.quantize_`, without what it adds for transformers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
+    if thorough and calibration is None:
+        raise ValueError('thorough=True is a way to calibrate: pass calibration="self", or data')
     layers, stacks, reasons = choose(model, config, filter_fn)
     skipped = {name: str(why) for name, why in reasons.items()}
     homes = Homes(model)
@@ -68,7 +71,8 @@ def quantize_model(
     ) as progress:
         try:
             if calibration is not None:
-                smoothed, notes = calibrate(Ferry(model, homes, device), layers, calibration, progress.update)
+                ferry = Ferry(model, homes, device)
+                smoothed, notes = calibrate(ferry, layers, calibration, progress.update, thorough)
             else:
                 _round(layers, homes, device, progress.update)
         finally:  # what an interrupt leaves must run

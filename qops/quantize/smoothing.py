@@ -62,6 +62,7 @@ def smooth(stage: Stage, tied: set[nn.Module]) -> Edits:
         if _agree(outcome, expected(input.first_batch)):
             edits = _fold(source, takers, scales, edits)
             input.hessian.divide_inputs(scales)
+            input.divisors = scales
     return edits
 
 

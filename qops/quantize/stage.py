@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from qops.quantize.experts.calibration import Routed
 from qops.quantize.hessian import Hessian
 from qops.quantize.layers import Layer, Stack, is_linear
 from qops.quantize.replay import Replay, Stop
+from qops.quantize.sensitivity import Sensitivity
 
 _BUDGET = 1 << 30  # once a stage's Hessians take this many bytes, further layers wait for the next
 _SAMPLES = 512  # tokens that smoothing tries its scales on
@@ -31,6 +32,7 @@ class Input:
     source: nn.Module | None  # the norm or layer of this width that ran last before it: perhaps its maker
     layers: list[Layer] = field(default_factory=list)
     latest: tuple[weakref.ref, int] | None = None  # the tensor that was counted last, and its version
+    divisors: Tensor | None = None  # that smoothing has moved into the source
 
     def has_counted(self, x: Tensor) -> bool:
         return self.latest is not None and self.latest[0]() is x and self.latest[1] == _version(x)
@@ -43,12 +45,19 @@ def _version(x: Tensor) -> int:
 class Stage:
     """The first block that is not done, or else the layers outside blocks that run before it."""
 
-    def __init__(self, replay: Replay, pending: Iterable[Layer], tick: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        replay: Replay,
+        pending: Iterable[Layer],
+        sensitivities: Mapping[str, Sensitivity],
+        tick: Callable[[], object],
+    ) -> None:
         self.block: nn.Module | None = None
         self.inputs: list[Input] = []
         self.routed: dict[nn.Module, Routed] = defaultdict(Routed)  # by the module of stacked experts
         self.is_full = False
-        self._replay = replay
+        self._replay, self._sensitivities = replay, sensitivities
+        self._calls = Counter[tuple[str, int]]()  # by layer and batch
         self._members: set[nn.Module] = set()  # of the block
         self._input_of: dict[str, Input] = {}
         self._latest_of_width: dict[int, nn.Module] = {}
@@ -132,5 +141,8 @@ class Stage:
         input, batches = self._input_of[layer.name], self._replay.batches
         if not input.has_counted(x):
             samples = -(-_SAMPLES // len(batches)) if layer.config.smooths_for else 0
-            input.hessian.add(batch.tokens(x).to(device), samples)
+            tokens, found = batch.tokens(x).to(device), self._sensitivities.get(layer.name)
+            weights = found and found.weights(self._batch, self._calls[layer.name, self._batch], len(tokens))
+            input.hessian.add(tokens, samples, None if weights is None else weights.to(device))
             input.latest = weakref.ref(x), _version(x)
+        self._calls[layer.name, self._batch] += 1

@@ -24,11 +24,12 @@ def test_it_measures_two_blocks_and_scales_to_all(run, device, flags):
     assert all((peak == "-") == (device == "cpu") for _, _, peak in rows)
 
 
-def test_it_times_a_whole_model_on_its_own_text(run, device, monkeypatch):
+@pytest.mark.parametrize("flags", [(), ("--thorough",)])
+def test_it_times_a_whole_model_on_its_own_text(run, device, flags, monkeypatch):
     shapes = []
     monkeypatch.setitem(MODELS, "tiny", Architecture(128, 256, 2, 1, 64, 3, 1000))
     monkeypatch.setattr(sampling, "text_shape", lambda *_: shapes.append((64, 8)) or shapes[-1])
-    code, out, err = run(*TINY, "--self", "--device", device)
+    code, out, err = run(*TINY, "--self", "--device", device, *flags)
     assert code == 0, err
     assert "its own text" in out and "3, measured" in out
     assert len(shapes) == 1

@@ -55,19 +55,20 @@ def test_it_matches_the_definitions_on_the_right_part(run, command, folder, ids,
     assert rows(out)["qops-no-data"] == pytest.approx(expected.tolist(), rel=1e-3, abs=1e-4)
 
 
-def test_a_peer_gets_the_same_task_and_is_scored_by_its_weights(run, command, monkeypatch):
+@pytest.mark.parametrize("ours", ["qops", "qops-thorough"])
+def test_a_peer_gets_the_same_task_and_is_scored_by_its_weights(run, command, ours, monkeypatch):
     def twin(model, task, effort):
         assert (len(task.layers), len(task.windows), effort.steps) == (7, 200 // CONTEXT, 5)
-        qops.quantize_(model, task.config, calibration=task.windows)
+        qops.quantize_(model, task.config, calibration=task.windows, thorough=ours != "qops")
         qops.quantize.model.dequantize_model(model)
         return model
 
     add_peer(monkeypatch, "gptq", twin)
-    code, out, err = run(*command, "--contenders", "qops,gptq,qops-no-data", "--steps", 5)
+    code, out, err = run(*command, "--contenders", f"{ours},gptq,qops-no-data", "--steps", 5)
     assert code == 0, err
     table = rows(out)
-    assert table["gptq"] == [*table["qops"], 0, 0]
-    assert table["qops-no-data"][4] == pytest.approx(table["qops-no-data"][2] - table["qops"][2], abs=2e-4)
+    assert table["gptq"] == [*table[ours], 0, 0]
+    assert table["qops-no-data"][4] == pytest.approx(table["qops-no-data"][2] - table[ours][2], abs=2e-4)
     assert "The peers ran with Effort(steps=5" in out
 
 

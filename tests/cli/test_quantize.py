@@ -47,6 +47,14 @@ def test_a_model_calibrates_itself_with_no_tokenizer(quantize, folder, tmp_path)
     assert same_weights(qops.from_pretrained(tmp_path / "out"), model)
 
 
+def test_thorough_calibration_is_that_of_quantize_(quantize, refused, folder, prose, tmp_path, monkeypatch):
+    calls, quantize_ = [], qops.quantize_
+    monkeypatch.setattr(qops, "quantize_", lambda *args, **kw: calls.append(kw) or quantize_(*args, **kw))
+    assert "add --calibration self" in refused("quantize", folder, tmp_path / "out", "--thorough")
+    quantize(folder, tmp_path / "out", "--calibration", prose, "--tokens", 300, "--thorough")
+    assert [call["thorough"] for call in calls] == [True]
+
+
 def test_smoothing_can_be_turned_off(quantize, folder, prose, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     gains = model.model.layers[0].input_layernorm.weight.data

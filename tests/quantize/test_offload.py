@@ -61,15 +61,15 @@ def with_outliers():
     return model
 
 
-@pytest.mark.parametrize("how", OFFLOADS)
-def test_calibration_gives_an_offloaded_model_the_same_weights(how, device, tmp_path):
+@pytest.mark.parametrize(("how", "thorough"), [*((how, False) for how in OFFLOADS), ("a map", True)])
+def test_calibration_gives_an_offloaded_model_the_same_weights(how, thorough, device, tmp_path):
     model, data = with_outliers(), torch.randint(100, (8, 48)).split(4)
     expected = copy.deepcopy(model).to(device)
-    wanted = quantize_(expected, MIXED, calibration=data)
+    wanted = quantize_(expected, MIXED, calibration=data, thorough=thorough)
     assert "smoothed" in wanted.quantized["model.layers.1.self_attn.q_proj"]
     OFFLOADS[how](model, tmp_path, device)
     on_meta = [name for name, w in model.named_parameters() if w.is_meta]
-    assert quantize_(model, MIXED, calibration=data) == wanted
+    assert quantize_(model, MIXED, calibration=data, thorough=thorough) == wanted
     assert [name for name, w in model.named_parameters() if w.is_meta] == on_meta != []
     assert all(torch.equal(w, expected.get_parameter(name).cpu()) for name, w in fetched(model).items())
 
