@@ -58,6 +58,11 @@ def measure(model: nn.Module, batches: Sequence[Batch], layers: Sequence[Layer])
     made_there = [slot for _, slot in slots(model) if _is_inference_parameter(getattr(*slot))]
     with contextlib.ExitStack() as stack:
         stack.enter_context(trying({slot: _alias(getattr(*slot)) for slot in made_there}))
+        # A block that runs twice would fill transformers' cache twice.
+        for config in (getattr(module, "config", None) for module in model.modules()):
+            if getattr(config, "use_cache", None) is True:
+                stack.callback(setattr, config, "use_cache", True)
+                config.use_cache = False  # type: ignore[union-attr]
         for layer in layers:
             for module in set(layer.modules.values()):
                 hook = functools.partial(taps.attach, layer)
@@ -88,8 +93,7 @@ class _Taps:
     @torch.enable_grad()
     def run(self, model: Any, batch: Batch, index: int) -> None:
         is_language_model = hasattr(model, "can_generate") and model.can_generate()
-        if hasattr(getattr(model, "config", None), "use_cache") or is_language_model:
-            # A block that runs twice would fill the cache twice.
+        if "use_cache" in batch.kwargs:
             batch = batch._replace(kwargs=batch.kwargs | {"use_cache": False})
         self._batch, self._energy_of = index, WeakIdKeyDictionary()
         result = batch.feed(model)

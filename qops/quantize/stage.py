@@ -141,8 +141,9 @@ class Stage:
         input, batches = self._input_of[layer.name], self._replay.batches
         if not input.has_counted(x):
             samples = -(-_SAMPLES // len(batches)) if layer.config.smooths_for else 0
-            tokens, found = batch.tokens(x).to(device), self._sensitivities.get(layer.name)
-            weights = found and found.weights(self._batch, self._calls[layer.name, self._batch], len(tokens))
+            tokens, weights = batch.tokens(x).to(device), None
+            if found := self._sensitivities.get(layer.name):
+                weights = found.weights(self._batch, self._calls[layer.name, self._batch], len(tokens))
             input.hessian.add(tokens, samples, None if weights is None else weights.to(device))
             input.latest = weakref.ref(x), _version(x)
         self._calls[layer.name, self._batch] += 1

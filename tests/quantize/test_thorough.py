@@ -59,6 +59,20 @@ def test_language_models_gain_and_can_be_saved(family, tmp_path):
     assert same_weights(qops.from_pretrained(tmp_path), model)
 
 
+def test_a_language_model_inside_another_fills_no_cache():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = language_model("llama", attn_implementation="eager")
+
+        def forward(self, ids, **options):
+            return self.inner(ids, **options).logits
+
+    model, ids = Wrapper(), torch.randint(100, (4, 48))
+    quantize_(model, marlin_int4(), calibration=[ids, {"ids": ids, "use_cache": True}], thorough=True)
+    assert model.inner.config.use_cache
+
+
 def test_a_mixture_of_experts_calibrates_on_its_own_text():
     model = language_model("mixtral", num_local_experts=4)
     report = quantize_(model, marlin_int4(), calibration="self", thorough=True)
