@@ -422,9 +422,9 @@ def _unpickle(version: int, state: dict[str, Any]) -> Tensor:
 torch.serialization.add_safe_globals([_unpickle])
 
 
-def check_dtype(dtype: torch.dtype) -> None:
+def check_dtype(dtype: torch.dtype, hint: str = "") -> None:
     if dtype not in FLOAT_DTYPES:
-        raise TypeError(f"a quantized weight's dtype must be float16, bfloat16 or float32, got {dtype}")
+        raise TypeError(f"a quantized weight's dtype must be float16, bfloat16 or float32, got {dtype}{hint}")
 
 
 class _OverChannels(torch.autograd.Function):

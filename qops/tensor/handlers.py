@@ -143,7 +143,8 @@ def _embedding(w: MarlinQTensor, ids: Tensor, *_: Any) -> Tensor:
 
 def _map_parts(w: MarlinQTensor, fn: Callable[[Tensor], Tensor], dtype: torch.dtype | None) -> MarlinQTensor:
     """Scales keep their dtype, so that no change of the logical one ever rounds them."""
-    check_dtype(dtype or w.dtype)
+    # PyTorch casts a module's tensors one by one, and has no way to ask first.
+    check_dtype(dtype or w.dtype, ". If this stopped a model's cast, cast the model back: that loses nothing")
     parts = {name: fn(t) for name, t in parts_of(w).items()}
     parts["extent"] = parts["extent"].to(dtype or w.dtype)
     return assemble(parts, w.scheme, w.transposed)
@@ -191,7 +192,9 @@ def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor
         )
     inline.before_write()
     for name, t in parts_of(target).items():
-        t.copy_(getattr(source, name), non_blocking)
+        value = getattr(source, name)
+        is_traced = name == "scales" and type(t) is not Tensor  # every backward pass keeps this small part
+        t.copy_(ops.to_write(t, value) if is_traced else value, non_blocking)
         # Autograd keeps the parts for the backward pass, and does not count the writes made down here.
         torch.autograd.graph.increment_version(t)
     return target

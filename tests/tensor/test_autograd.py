@@ -158,6 +158,15 @@ def test_a_write_between_the_passes(name, over_channels, compiled, device):
             torch.testing.assert_close(grad[0], w.sum(int(over_channels)))
 
 
+def test_a_compiled_write_between_the_passes(device):
+    (layer, _), (other, _) = layers(device=device), layers(device=device)
+    y = layer(torch.randn(2, 64, device=device, requires_grad=True))
+    torch.compile(lambda: layer.weight.copy_(other.weight), fullgraph=True)()
+    assert torch.equal(layer.weight, other.weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_the_data_of_a_dense_weight_cannot_become_quantized(mode):
     (layer, dense), x = layers(), torch.randn(2, 64)
@@ -167,3 +176,11 @@ def test_the_data_of_a_dense_weight_cannot_become_quantized(mode):
     assert torch.equal(dense(x), before)
     dense._apply(lambda t: layer.weight.clone() if t.ndim == 2 else t)  # this replaces the parameter
     assert isinstance(dense.weight, MarlinQTensor) and torch.equal(dense(x), layer(x))
+
+
+def test_a_cast_to_float64_says_how_to_undo_it():
+    model, x = nn.Sequential(nn.LayerNorm(64), layers()[0]), torch.randn(2, 64)
+    before = model(x)
+    with pytest.raises(TypeError, match="cast the model back"):
+        model.double()
+    assert torch.equal(model.float()(x), before)
