@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from qops.tensor import MarlinQTensor
-from qops.tensor.core import UnsupportedError
+from qops.tensor.errors import UnsupportedError
 
 
 class StandIn:

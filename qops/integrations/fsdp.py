@@ -16,7 +16,8 @@ from torch.distributed.tensor import DTensor, Shard
 
 from qops.layout import TILE_N, PackedWeight, select_channels
 from qops.tensor import MarlinQTensor
-from qops.tensor.core import assemble, parts_of, unsupported
+from qops.tensor.core import assemble, parts_of
+from qops.tensor.errors import unsupported
 
 # The parts that run along the channels, and on which axis. The widest types come first, to stay aligned.
 _AXES = {"codes": 0, "channel_scales": -1, "scales": -1, "offsets": -1, "zeros": -1}

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from qops.plugins.weights import Weight, hold
 from qops.quantize.experts.form import Form
-from qops.tensor.core import _product
 from qops.tensor.experts import experts
+from qops.tensor.products import product
 
 
 class Method:
@@ -65,7 +65,7 @@ class Linear(Method):
 
 
 def _linear(x: Tensor, part: Any, bias: Tensor | None) -> Tensor:
-    return F.linear(x, part.dense, bias) if part.scheme is None else _product(x, part, True, bias)
+    return F.linear(x, part.dense, bias) if part.scheme is None else product(x, part, True, bias)
 
 
 def _gated(x: Tensor, gate: Any, up: Any, name: str) -> Tensor:

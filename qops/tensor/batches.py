@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qops.tensor.core import HANDLERS, MarlinQTensor, matmul, unsupported
+from qops.tensor.core import HANDLERS, MarlinQTensor, matmul
+from qops.tensor.errors import unsupported
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default)

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from qops.layout import PackedWeight, pack, unpack
 from qops.scheme import PER_CHANNEL, PlainWeight, Scheme
-from qops.tensor.core import unsupported
+from qops.tensor.errors import unsupported
 
 _TABLES = ("scales", "zeros", "offsets")
 

@@ -13,7 +13,8 @@ from qops.backends.experts_block import Block
 from qops.layout import PackedWeight
 from qops.ops.derivatives import is_transformed
 from qops.scheme import FLOAT_DTYPES
-from qops.tensor.core import MarlinQTensor, operand_of
+from qops.tensor.core import MarlinQTensor
+from qops.tensor.products import operand_of
 
 
 def experts(

@@ -15,7 +15,6 @@ from qops.tensor.core import (
     EXPERTS,
     HANDLERS,
     MarlinQTensor,
-    UnsupportedError,
     addmm,
     assemble,
     axis,
@@ -23,8 +22,8 @@ from qops.tensor.core import (
     linear,
     matmul,
     parts_of,
-    unsupported,
 )
+from qops.tensor.errors import UnsupportedError, unsupported
 
 aten = torch.ops.aten
 

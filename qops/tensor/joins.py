@@ -22,7 +22,8 @@ from qops.layout import BLOCK_K, TILE_N, PackedWeight, pack, unpack
 from qops.limits import check_experts, check_features
 from qops.scheme import MIN_GROUP_SIZE, PER_CHANNEL, PlainWeight, Scheme
 from qops.tensor import cuts
-from qops.tensor.core import EXPERTS, HANDLERS, MarlinQTensor, axis, check_weight_only, unsupported
+from qops.tensor.core import EXPERTS, HANDLERS, MarlinQTensor, axis, check_weight_only
+from qops.tensor.errors import unsupported
 
 _TABLES = ("scales", "zeros", "offsets", "channel_scales")
 

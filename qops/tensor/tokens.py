@@ -13,7 +13,8 @@ from qops.layout import pack_tokens, unpack_tokens
 from qops.ops import a8
 from qops.ops.derivatives import is_transformed
 from qops.scheme import ACTIVATION_DTYPES, FLOAT_DTYPES
-from qops.tensor.core import MarlinQTensor, operand_of
+from qops.tensor.core import MarlinQTensor
+from qops.tensor.products import operand_of
 
 
 class QuantizedTokens:
