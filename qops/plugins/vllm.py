@@ -19,7 +19,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import utils as loading
 
 from qops.fuse.setting import is_enabled
-from qops.plugins import norm
 from qops.plugins.methods import Experts, Linear
 from qops.plugins.model import adopt
 from qops.plugins.settings import Settings
@@ -117,8 +116,7 @@ _record = loading.record_metadata_for_reloading
 
 def _compile_key() -> str:
     """vLLM drops a graph's guards, so its cache's key must hold all that they would check."""
-    choices = is_enabled(), norm.OP.get_priority(), _layouts
-    return hashlib.sha256(_SOURCE + repr(choices).encode()).hexdigest()
+    return hashlib.sha256(_SOURCE + repr((is_enabled(), _layouts)).encode()).hexdigest()
 
 
 def _on_ready(line: str, layout: str) -> None:
@@ -134,8 +132,6 @@ def _on_new_model(model: nn.Module) -> None:
     if not getattr(config.quant_config, "has_served", False):
         _layouts.clear()
     adopt(model, config.quant_config, bool(config.lora_config), (LinearBase, ParallelLMHead), _on_ready)
-    if isinstance(config.quant_config, QopsConfig):
-        norm.prefer_our_norm(torch.get_default_device())
 
 
 loading.record_metadata_for_reloading = _on_new_model

@@ -11,10 +11,8 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
 
 import qops
 from tests.checkpoints.checks import INPUT_IDS, logits
@@ -268,19 +266,6 @@ def test_compiled_graphs_are_not_shared_between_formats(start, fixtures, tmp_pat
         with start(tmp_path / "model", is_staged=True, enforce_eager=False) as engine:
             assert engine.error(*expected(folder)) < (0.03 if "qqq" in name else engine.tolerance)
             assert engine.kernels() == [{("QopsLinearMethod", "qqq"): 8} if "qqq" in name else INT4]
-
-
-@pytest.mark.parametrize("fusion", ["1", "0"])
-def test_our_norm_takes_the_place_of_inductors_on_hopper(start, fixtures, monkeypatch, fusion):
-    from vllm import ir
-
-    monkeypatch.setenv("QOPS_FUSION", fusion)
-    monkeypatch.setattr("qops.plugins.norm.dispatch", SimpleNamespace(obstacle=lambda *_: None))
-    with start(folder := fixtures / "experts/ct_w4a16_qwen3_moe", enforce_eager=False) as engine:
-        assert ir.ops.fused_add_rms_norm.get_priority() == ["qops"] * int(fusion) + ["native"]
-        with torch.profiler.profile() as profile:
-            assert engine.error(*expected(folder)) < engine.tolerance
-        assert any(event.name == "_qops::rms_norm" for event in profile.events()) == (fusion == "1")
 
 
 def test_without_the_flag_qops_is_not_imported(fixtures, tmp_path):
