@@ -16,7 +16,8 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 include_directories(.) # every #include gives its path from here
 
 add_library(qops_cuda MODULE
-  binding/binding.cpp binding/marlin.cpp gemm/linear.cpp gemm/plan/plan.cpp gemm/tensor_maps.cpp)
+  binding/binding.cpp binding/marlin.cpp gemm/linear.cpp gemm/plan/costs.cpp gemm/plan/plan.cpp
+  gemm/tensor_maps.cpp)
 target_include_directories(qops_cuda SYSTEM PRIVATE ${torch_dir}/include)
 target_compile_definitions(qops_cuda PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 # The stable ABI's symbols come from the torch that is already loaded, so no path to this one is kept.

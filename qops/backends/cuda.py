@@ -16,7 +16,7 @@ from qops.backends.switch import Switch
 LIBRARY_NAME = "libqops_cuda.so"
 LOOPS = ("wgmma", "mma")  # best first; the position is the loop's number in qops_cuda/gemm/gemm.h
 _BEST_LOOP, _NO_LOOP = -1, -2
-_UNTUNED: tuple[int, ...] = (-1,) * 6  # a `Tuning` of qops_cuda/gemm/plan/plan.h
+_UNTUNED: tuple[int, ...] = (-1,) * 7  # a `Tuning` of qops_cuda/gemm/plan/plan.h
 
 
 @functools.cache
@@ -101,6 +101,7 @@ def tuning(
     prefetch: int = -1,
     pair: int = -1,
     channel_tiles: int = -1,
+    mail: int = -1,
 ) -> Iterator[None]:
     """Overrides the cost model in this thread, as `Tuning` in qops_cuda/gemm/plan/plan.h says.
 
@@ -109,7 +110,7 @@ def tuning(
     """
     _loaded()
     index = tile_names().index(tile) if isinstance(tile, str) else tile
-    with _tunings.switch.set((index, split, stages, prefetch, pair, channel_tiles)):
+    with _tunings.switch.set((index, split, stages, prefetch, pair, channel_tiles, mail)):
         yield
 
 
@@ -127,8 +128,9 @@ _tunings = _Tunings()
 
 
 def _described(loop: str, choice: ctypes.Array) -> str:
-    tile, split, stages, _, pair, _ = choice
-    return f"{tile_names(loop)[tile]}, split {split}, {stages} stages" + ", paired" * (pair == 2)
+    tile, split, stages, _, pair, _, mail = choice
+    ways = ", paired" * (pair == 2) + (", by mail" if split > 1 else ", streamed") * (mail > 0)
+    return f"{tile_names(loop)[tile]}, split {split}, {stages} stages{ways}"
 
 
 def _gpu(clusters: Sequence[int], shared_kb: int) -> ctypes.Array:
@@ -141,7 +143,7 @@ def describe_plan(loop: str, m: int, n: int, k: int, clusters: Sequence[int], sh
     launches, choice = [], _ints(*_UNTUNED)
     for is_tail in False, True:
         if _loaded().qops_plan(LOOPS.index(loop), m, n, k, _gpu(clusters, shared_kb), is_tail, choice):
-            launches.append(f"then {choice[-1]} of " * is_tail + _described(loop, choice))
+            launches.append(f"then {choice[-2]} of " * is_tail + _described(loop, choice))
     return "; ".join(launches)
 
 

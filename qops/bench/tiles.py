@@ -1,4 +1,4 @@
-"""Holds the CUDA cost model's choice against every other tile, split and pairing, on this GPU.
+"""Holds the CUDA cost model's choice against every other tile, split, pairing and way of summing, on this GPU.
 
 Run it as `python -m qops.bench.tiles [SHAPES] [TOKENS]`, with lists as `qops bench` takes them.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import statistics
 from collections.abc import Sequence
 
@@ -26,21 +27,19 @@ from qops.tensor import MarlinQTensor
 UNSEEN_SHAPES = (
     "3840x8192,15360x3840,5120x27648,13824x5120,4544x4672,18176x4544,4096x3072,3584x4096,8192x7168"
 )
-_SPLITS_AND_PAIRS = ((1, 2), *((split, 1) for split in range(1, 9)))
 _FINALISTS = 2
 
 
 def chosen_and_best_us(calls: Sequence[timing.Call], m: int) -> tuple[float, float]:
     device, rough = torch.device("cuda"), {}
-    for tile in cuda.tile_names():
-        if min(m, 256) / 8 <= int(tile.split("x")[0]) <= max(2 * m, 16):
-            for split, pair in _SPLITS_AND_PAIRS:
-                with contextlib.suppress(ValueError), cuda.tuning(tile, split, pair=pair):  # it may not fit
-                    calls[0]()
-                    rough[tile, split, pair] = timing.glance(calls)
+    tiles = [tile for tile in cuda.tile_names() if min(m, 256) / 4 <= int(tile.split("x")[0]) <= max(2 * m, 16)]
+    for tile, split, pair, mail in itertools.product(tiles, range(1, 9), (1, 2), (0, 1)):
+        with contextlib.suppress(ValueError), cuda.tuning(tile, split, pair=pair, mail=mail):  # it may not fit
+            calls[0]()
+            rough[tile, split, pair, mail] = timing.glance(calls)
     times = [timing.measure(calls, device)[0]]
-    for tile, split, pair in sorted(rough, key=rough.__getitem__)[:_FINALISTS]:
-        with cuda.tuning(tile, split, pair=pair):
+    for tile, split, pair, mail in sorted(rough, key=rough.__getitem__)[:_FINALISTS]:
+        with cuda.tuning(tile, split, pair=pair, mail=mail):
             times.append(timing.measure(calls, device)[0])
     return times[0], min(times)
 

@@ -247,7 +247,8 @@ int qops_plan(int loop, int m, int n, int k, const qops::Gpu* gpu, int is_tail, 
       qops::make_schedule({qops::Loop(loop), qops::Format::kInt4, m, {n}, k, false, true, *gpu}, {}).value();
   const auto plan = is_tail ? tail : head;
   if (plan)
-    *choice = {plan->tile, plan->split, plan->stages, plan->prefetch, plan->pair, plan->channel_tiles};
+    *choice = {plan->tile, plan->split,         plan->stages, plan->prefetch,
+               plan->pair, plan->channel_tiles, plan->mail};
   return plan.has_value();
 }
 

@@ -11,23 +11,25 @@ template <class T>
 __global__ void __launch_bounds__(kPieceThreads) combine(const __grid_constant__ Experts e) {
   const Routing& r = e.routing;
   const int first = first_own_column(), end = (blockIdx.x + 1) * r.slots;
+  int rows[kSlotsAtOnce];
+  auto load_rows = [&](int pair) {
+#pragma unroll
+    for (int slot = 0; slot < kSlotsAtOnce; ++slot)
+      rows[slot] = pair + slot < end ? __ldcg(r.rows + pair + slot) : -1;
+  };
+  load_rows(end - r.slots);  // they are older than the previous kernel, which has waited for them
   ptx::wait_for_previous_kernel();
   ptx::release_next_kernel();
   if (first >= e.channels) return;
 
   float sums[kPieceColumns] = {};
 #pragma unroll 1
-  for (int pair = end - r.slots; pair < end; pair += kSlotsAtOnce) {
-    int rows[kSlotsAtOnce];
+  for (int pair = end - r.slots; pair < end; load_rows(pair += kSlotsAtOnce)) {
     float weights[kSlotsAtOnce];
     Piece<T> pieces[kSlotsAtOnce];
 #pragma unroll
     for (int slot = 0; slot < kSlotsAtOnce; ++slot) {
-      rows[slot] = pair + slot < end ? r.rows[pair + slot] : -1;
       weights[slot] = element_or(1, r.weighs_input ? Table{} : r.weights, min(pair + slot, end - 1));
-    }
-#pragma unroll
-    for (int slot = 0; slot < kSlotsAtOnce; ++slot) {
       const T* const row = static_cast<const T*>(e.down.out.y) + int64_t{rows[slot]} * e.down.n;
       pieces[slot] = {ptx::load_once_if(rows[slot] >= 0, row + first)};
     }

@@ -12,6 +12,13 @@ bool gemm_can_gate(Loop loop, const Experts& e) {
          e.down_columns.inputs % kTileChannels == 0 && !e.down_columns.order;
 }
 
+// It copies 16 bytes at a time, and changes none.
+bool gemm_can_gather(Loop loop, const Experts& e) {
+  const Gather x{e.x, e.type, e.x_stride, 0, e.channels, e.gate_up_columns.order};
+  const bool offsets_fit = e.routing.pairs / e.routing.slots * e.x_stride < int64_t{1} << 31;
+  return loop == Loop::kWgmma && is_readable_in_place(x) && offsets_fit && !e.routing.weighs_input;
+}
+
 }  // namespace
 
 bool run_experts(Loop loop, Experts e, Queue queue, const Allocate& allocate) {
@@ -32,21 +39,28 @@ bool run_experts(Loop loop, Experts e, Queue queue, const Allocate& allocate) {
       .room = first.token_tiles, .tokens = tile.tokens, .grain = loop == Loop::kWgmma ? tile.grain() : 1};
   const int rows = e.gate_up.m = e.down.m = pairs + std::min(experts, pairs) * (tiling.grain - 1);
 
-  // The tile list lives as long as the rows' numbers. The sorted x is dead once the first GEMM has run, and
+  // The tile list lives as long as the rows' numbers. A sorted x is dead once the first GEMM has run, and
   // the second one's results take its place.
-  tiling.tiles = static_cast<TokenTile*>(allocate(sizeof(TokenTile) * tiling.room + sizeof(int) * pairs));
+  const bool gathers = gemm_can_gather(loop, e);
+  const int64_t numbers = int64_t{pairs} + (gathers ? rows : 0);
+  tiling.tiles = static_cast<TokenTile*>(allocate(sizeof(TokenTile) * tiling.room + sizeof(int) * numbers));
   e.routing.rows = reinterpret_cast<int*>(tiling.tiles + tiling.room);
+  if (gathers) tiling.sources = e.routing.rows + pairs;
   auto matrix = [&](int64_t columns) { return static_cast<char*>(allocate(rows * columns * 2)); };
   char *const outer = matrix(std::max(e.gate_up.k, e.down.n)), *const inner = matrix(e.gate_up.n);
-  e.gate_up.x = outer, e.gate_up.x_stride = int64_t{e.gate_up.k} * 2, e.gate_up.out.y = inner;
+  e.gate_up.x = gathers ? static_cast<const char*>(e.x) : outer;
+  e.gate_up.x_stride = (gathers ? e.x_stride : e.gate_up.k) * 2;
+  e.gate_up.out.y = inner;
   e.down.x = gated ? inner : matrix(e.down.k);
   e.down.x_stride = int64_t{gated ? e.gate_up.n : e.down.k} * 2;
   e.down.out.y = outer;
 
-  sort_rows(e, tiling, works[0].gpu.sms(), queue);
-  launch_gemm(loop, {e.gate_up}, first, {experts, tiling.tiles, gated ? e.gate : ExpertGate{}}, queue);
+  const Routing unsorted = gathers && pairs <= kFewPairs && tile.tokens == kShortTile ? e.routing : Routing{};
+  if (!unsorted.pairs) sort_rows(e, tiling, works[0].gpu.sms(), queue);
+  const ExpertGate gate = gated ? e.gate : ExpertGate{};
+  launch_gemm(loop, {e.gate_up}, first, {experts, tiling.tiles, gate, tiling.sources, unsorted}, queue);
   if (!gated) activate_rows(e, queue);
-  launch_gemm(loop, {e.down}, second, {experts, tiling.tiles}, queue);
+  launch_gemm(loop, {e.down}, second, {experts, tiling.tiles, {}, nullptr, unsorted}, queue);
   combine_rows(e, queue);
   return true;
 }

@@ -1,9 +1,10 @@
 // A block of routed experts, as the binding hands it to the kernels.
 //
-// A pair is one of a token's slots: pair = token * slots + slot. Each pair that names an expert gets a row in
-// the scratch between the kernels, among that expert's other rows.
+// Each pair that names an expert gets a row in the scratch between the kernels, among that expert's others.
 //
-//   sort.cu       x to rows, and the list of token tiles
+//   sort.cu       the rows and the list of token tiles, unless the GEMMs sort for themselves. It also copies
+//   x
+//                 to its rows, unless the first GEMM can gather them
 //   GEMM          gate and up. The Hopper loop also applies the gate, where it can
 //   activate.cu   only where it cannot
 //   GEMM          down
@@ -15,15 +16,6 @@
 namespace qops {
 
 constexpr int kMaxExperts = 4096;  // the sort counts them in shared memory
-
-struct Routing {
-  const int* ids;
-  int id_words;   // 2 for int64
-  Table weights;  // likewise [pairs]
-  int pairs, slots, experts;
-  bool weighs_input;  // and not the result
-  int* rows;          // [pairs]; -1 for a pair that names no expert
-};
 
 // The order in which a stack takes its inputs.
 struct Columns {
@@ -54,7 +46,8 @@ struct Experts {
 struct Tiling {
   TokenTile* tiles;
   int room;           // in that list
-  int tokens, grain;  // in a tile at most. Both are powers of two
+  int tokens, grain;  // in a tile at most
+  int* sources;       // as in Groups. If given, the sort fills it, and does not copy x
 };
 
 // To the x of `gate_up`.

@@ -1,18 +1,12 @@
-// What the passes around the experts' GEMMs share: reading the routing, and moving a row 16 bytes at a time.
+// What the passes around the experts' GEMMs share: moving a row 16 bytes at a time.
 #pragma once
 
 #include "experts/experts.h"
+#include "experts/routing.cuh"
 #include "gemm/epilogue/epilogue.cuh"
 #include "runtime/launch.cuh"
 
 namespace qops {
-
-// -1 for an id that names none. It has no branch, so that several loads can be in flight.
-QOPS_DEVICE int expert_of(const Routing& r, int pair) {
-  const int* const id = r.ids + pair * r.id_words;
-  const int low = id[0], high = id[r.id_words - 1] * (r.id_words - 1);
-  return unsigned(low) < unsigned(r.experts) && high == 0 ? low : -1;
-}
 
 constexpr int kPieceColumns = 8;
 

@@ -7,7 +7,7 @@
 namespace qops {
 namespace {
 
-constexpr int kMinThreads = 256, kMaxThreads = 1024;
+constexpr int kMinThreads = 256, kMaxThreads = 1024, kIdsAtOnce = 8;
 
 // The sum of `own` over the earlier threads, plus `total`, to which all are then added.
 QOPS_DEVICE int2 scan(int2 own, int2& total) {
@@ -45,10 +45,16 @@ QOPS_DEVICE void list_tiles(TokenTile* tile, int tiles, int expert, int row, int
 // Leaves in `next` the first row that this CTA may take of each expert's. Its own pairs start at `begin`.
 QOPS_DEVICE void lay_out_rows(const Routing& r, const Tiling& t, int begin, int* next) {
   int *const earlier = next, *const others = next + r.experts;
-#pragma unroll 4
-  for (int pair = threadIdx.x; pair < r.pairs; pair += blockDim.x) {
-    if (const int expert = expert_of(r, pair); expert >= 0)
-      atomicAdd((pair < begin ? earlier : others) + expert, 1);
+#pragma unroll 1
+  for (int first = threadIdx.x; first < r.pairs; first += kIdsAtOnce * blockDim.x) {
+    int experts[kIdsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kIdsAtOnce; ++i) experts[i] = expert_of(r, min(first + i * blockDim.x, r.pairs - 1));
+#pragma unroll
+    for (int i = 0; i < kIdsAtOnce; ++i) {
+      const int pair = first + i * blockDim.x;
+      if (experts[i] >= 0 && pair < r.pairs) atomicAdd((pair < begin ? earlier : others) + experts[i], 1);
+    }
   }
   __syncthreads();
 
@@ -83,6 +89,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   for (int i = threadIdx.x; i < 2 * r.experts; i += blockDim.x) next[i] = 0;
   __syncthreads();
   ptx::wait_for_previous_kernel();
+  int expert = expert_of(r, min(begin + threadIdx.x, end - 1));
   lay_out_rows(r, tiling, begin, next);
 
   const unsigned pieces = e.gate_up.k / kPieceColumns;
@@ -90,9 +97,12 @@ __global__ void __launch_bounds__(kMaxThreads)
   for (int first = begin; first < end; first += blockDim.x) {
     __syncthreads();
     if (const int pair = first + threadIdx.x; pair < end) {
-      const int expert = expert_of(r, pair), row = expert < 0 ? -1 : atomicAdd(next + expert, 1);
+      if (first > begin) expert = expert_of(r, pair);
+      const int row = expert < 0 ? -1 : atomicAdd(next + expert, 1);
       places[threadIdx.x] = {expert, r.rows[pair] = row};
+      if (tiling.sources && row >= 0) tiling.sources[row] = unsigned(pair) / r.slots;
     }
+    if (tiling.sources) continue;
     __syncthreads();
 #pragma unroll 1
     for (unsigned i = threadIdx.x; i < min(blockDim.x, unsigned(end - first)) * pieces; i += blockDim.x) {
@@ -113,8 +123,9 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 void sort_rows(const Experts& e, const Tiling& tiling, int sms, Queue queue) {
-  const int share = ceil_div(e.routing.pairs, sms);
-  const int64_t pieces = round_up<int64_t>(int64_t{share} * e.gate_up.k / kPieceColumns, 32);
+  const int share = std::max(ceil_div(e.routing.pairs, sms), tiling.sources ? kMaxThreads : 1);
+  const int64_t pieces =
+      round_up<int64_t>(tiling.sources ? e.routing.pairs : int64_t{share} * e.gate_up.k / kPieceColumns, 32);
   Shape shape = pass_over_tokens(ceil_div(e.routing.pairs, share),
                                  std::clamp<int64_t>(pieces, kMinThreads, kMaxThreads));
   shape.shared_bytes = 2 * e.routing.experts * sizeof(int);

@@ -52,6 +52,8 @@ struct Output {
   Element type = Element::kNone;
   Table bias, channel_scales;
   const float* token_scales = nullptr;
+
+  constexpr bool has_channel_tables() const { return bias.data || channel_scales.data; }
 };
 
 struct Gemm {
@@ -96,6 +98,7 @@ struct Gemms {
   Gemm parts[kMaxParts];
   int count = 1;
   Gate gate;
+  char* mail = nullptr;  // scratch for the plan's mailboxes
 };
 
 // An expert's gate: gate(min(first, limit)) * (clamp(second, -limit, limit) + up_offset).
@@ -109,6 +112,24 @@ struct alignas(16) TokenTile {
   int count;  // of the list's entries that are in use. Every entry has it, which saves a dependent load
 };
 
+// A pair is one of a token's slots: pair = token * slots + slot.
+struct Routing {
+  const int* ids;
+  int id_words;   // 2 for int64
+  Table weights;  // likewise [pairs]
+  int pairs, slots, experts;
+  bool weighs_input;  // and not the result
+  int* rows;          // [pairs]; -1 for a pair that names no expert
+};
+
+// Up to this many pairs, each CTA of a Hopper GEMM with the shortest tile can sort them for itself.
+constexpr int kFewPairs = 32, kShortTile = 8;
+
+struct ShortList {
+  TokenTile tiles[kFewPairs];
+  int sources[kFewPairs * kShortTile];
+};
+
 // What turns a Gemm into a grouped one. Its weight, tables and bias are then the first of a stack, its n is
 // whole tiles, and the rows of x and y are sorted by expert.
 struct Groups {
@@ -116,6 +137,9 @@ struct Groups {
   const TokenTile* tiles = nullptr;
   // With a gate, the stack holds both halves, and the first half of y's columns receives the result.
   ExpertGate gate;
+  // If given, x is not sorted, and this holds each row's place in it. Only the Hopper loop gathers.
+  const int* sources = nullptr;
+  Routing unsorted = {};  // if it has pairs, a ShortList stands in for `tiles` and `sources`
 };
 
 // Activations that a GEMM cannot read where they lie: see gather.cu.

@@ -42,12 +42,12 @@ std::optional<Schedule> schedule_for(const Workload& work) {
   return (recent[misses++ % std::size(recent)] = {work, make_schedule(work, tuning)}).second;
 }
 
+}  // namespace
+
 bool is_readable_in_place(const Gather& s) {
   const bool aligned = reinterpret_cast<uintptr_t>(s.x) % 16 == 0 && s.x_stride % 8 == 0;
   return aligned && !s.order && size_of(s.type) == 2 && s.k % kBlockInputs == 0 && s.x_stride >= s.k;
 }
-
-}  // namespace
 
 const std::optional<Device>& device_at(int index) {
   static std::optional<Device> devices[kMaxDevices];
@@ -119,6 +119,8 @@ bool run_linear(Loop loop, Gemms all, const Gather* source, Queue queue, const A
     std::swap(g.out.bias, whole.out.bias);
     std::swap(g.out.channel_scales, whole.out.channel_scales);
   }
+  auto mail_bytes = [](const Plan& plan) { return int64_t{plan.mailbox_bytes} * plan.clusters * plan.split; };
+  if (const int64_t bytes = mail_bytes(head)) all.mail = static_cast<char*>(allocate(bytes));
   launch_gemm(loop, all, head, {}, queue);
   if (tail) launch_gemm(loop, all, *tail, {}, queue);
   if (two_passes) sum_partials(static_cast<const float*>(g.out.y), head.split, whole, queue);

@@ -22,6 +22,8 @@ const std::optional<Device>& device_at(int device);
 bool loop_runs(Loop loop, int device);
 std::optional<Loop> choose_loop(int device);
 
+bool is_readable_in_place(const Gather& source);
+
 Workload workload_of(Loop loop, const Gemms& all, bool follows_pass, int device);
 
 // Throws if the build left the format out.

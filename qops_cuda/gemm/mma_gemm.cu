@@ -150,8 +150,7 @@ __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resi
     __syncthreads();  // the inbox reuses the ring
     reduce_and_store(sums, shared, seat, Alone{}, epilogue);
   } else {
-    epilogue.for_each_word(sums,
-                           [&](int s, int token, uint32_t word) { epilogue.store_word(s, token, word); });
+    epilogue.store_all(sums);
   }
 }
 

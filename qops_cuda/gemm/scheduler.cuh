@@ -1,7 +1,7 @@
 // Schedulers: which part of y a CTA computes. Both main loops ask Config::Scheduler, and know no order.
 //
 //   Scheduler(g, plan, groups)   g is the first weight of the call
-//   tiles()                      how many the launch has. A persistent CTA takes every gridDim.x-th
+//   tiles()                      how many the launch has. `stint_at` says which a CTA takes
 //   region(tile)                 what one of them covers. Ask for `tiles()` first
 //   forecast()                   the CTA's first region as far as it is known before the previous kernel has
 //                                finished. It serves only to prefetch weights
@@ -33,11 +33,51 @@ struct Region {
   }
 };
 
+// The inputs [begin, end) that a CTA sums over.
+struct InputRange {
+  int begin, end;
+};
+
+QOPS_DEVICE InputRange inputs_of(int rank, const Plan& plan) {
+  return {plan.cuts[rank], plan.cuts[rank + 1]};
+}
+
+// A persistent CTA's turns follow each other at a distance of gridDim.x. Only a split by mail has a z, which
+// keeps the CTAs that wait for each other together in the order of launch.
+QOPS_DEVICE int first_turn() { return blockIdx.z * gridDim.x + blockIdx.x; }
+
+// What a CTA sums in one turn. There is no such turn if the tile is past the last.
+struct Stint {
+  int tile;
+  InputRange range;
+  bool hands_over = false;  // another CTA finishes the tile
+  int takes_over = 0;       // from so many of the CTAs or pairs before this one
+};
+
+// A CTA goes through its share of stream-K backwards. So it hands over first and takes over last, and waits
+// only for CTAs that were launched before it.
+template <class Config>
+QOPS_DEVICE Stint stint_at(int turn, const Plan& plan) {
+  if (!Config::kMayStream || turn < plan.whole_tiles) return {turn, inputs_of(blockIdx.y, plan)};
+  constexpr unsigned kInputs = Config::kTile.inputs();
+  const unsigned lap = (turn - plan.whole_tiles) / gridDim.x, cta = turn - plan.whole_tiles - lap * gridDim.x;
+  const unsigned odd = plan.pair - 1, worker = cta >> odd, steps = plan.cuts[1] / kInputs;
+  const int begin = worker * plan.share, end = min(begin + plan.share, plan.streamed_steps);
+  const int tile = (end - 1) / steps - lap, start = tile * steps;
+  const int from = max(begin - start, 0), to = min(end - start, int(steps));
+  if (from >= to) return {kMaxTiles};
+  return {int(plan.whole_tiles + (tile << odd) + (cta & odd)),
+          {int(from * kInputs), int(to * kInputs)},
+          to < steps,
+          from > 0 && to == steps ? int(worker - start / unsigned(plan.share)) : 0};
+}
+
 // Every token meets every channel.
 template <class Config>
 class Dense {
  public:
-  QOPS_DEVICE Dense(const Gemm& g, const Plan& plan, const Groups&) : g_(g), plan_(plan) {}
+  QOPS_DEVICE Dense(const Gemm& g, const Plan& plan, const Groups&, const ShortList* = nullptr)
+      : g_(g), plan_(plan) {}
 
   QOPS_DEVICE int tiles() const { return plan_.token_tiles * plan_.channel_tiles; }
 
@@ -61,7 +101,7 @@ class Dense {
     return r;
   }
 
-  QOPS_DEVICE Region<Config> forecast() const { return region(blockIdx.x); }
+  QOPS_DEVICE Region<Config> forecast() const { return region(stint_at<Config>(first_turn(), plan_).tile); }
 
  private:
   const Gemm& g_;
@@ -73,8 +113,10 @@ class Dense {
 template <class Config>
 class Grouped {
  public:
-  QOPS_DEVICE Grouped(const Gemm& g, const Plan& plan, const Groups& groups)
-      : g_(g), plan_(plan), groups_(groups) {}
+  QOPS_DEVICE Grouped(const Gemm& g, const Plan& plan, const Groups& groups, const ShortList* own = nullptr)
+      : g_(g), plan_(plan), groups_(groups), own_(own) {}
+
+  QOPS_DEVICE const int* sources() const { return own_ ? own_->sources : groups_.sources; }
 
   QOPS_DEVICE int tiles() const {
     ptx::wait_for_previous_kernel();
@@ -87,37 +129,39 @@ class Grouped {
     const unsigned top = tile / (kBand * plan_.channel_tiles) * kBand,
                    in_band = tile - top * plan_.channel_tiles;
     const unsigned height = kBand == 1 ? 1 : min(kBand, own_entry().count - top);
-    return region_of(groups_.tiles[top + in_band % height], in_band / height);
+    return region_of(list()[top + in_band % height], in_band / height);
+  }
+
+  // All that is not the same in every region, and back. That costs far less than to ask again.
+  QOPS_DEVICE static int4 note_of(const Region<Config>& r) {
+    return {r.first.expert, r.token, r.token_end, r.first.channel};
+  }
+
+  QOPS_DEVICE Region<Config> from_note(int4 note) const {
+    return {note.y, note.z, {0, note.w, note.x}, is_gated(), is_gated() ? g_.n / 2 : Config::kPanelChannels};
   }
 
   // The plan prefetches only where the list is older than the previous kernel. L1 may not know that yet.
   QOPS_DEVICE Region<Config> forecast() const {
-    const unsigned expert =
-        plan_.prefetch ? ptx::load_fresh(reinterpret_cast<const int2*>(&own_entry())).x : 0;
+    const unsigned expert = plan_.prefetch ? *static_cast<const volatile int*>(&own_entry().expert) : 0;
     return region_of({int(min(expert, groups_.experts - 1u))}, blockIdx.x % plan_.channel_tiles);
   }
 
  private:
-  QOPS_DEVICE const TokenTile& own_entry() const { return groups_.tiles[blockIdx.x / plan_.channel_tiles]; }
+  QOPS_DEVICE const TokenTile* list() const { return own_ ? own_->tiles : groups_.tiles; }
+  QOPS_DEVICE const TokenTile& own_entry() const { return list()[blockIdx.x / plan_.channel_tiles]; }
 
   QOPS_DEVICE Region<Config> region_of(TokenTile rows, int channel_tile) const {
-    const bool gated = Config::kMayGate && plan_.gated;
-    const Place first{0, channel_tile * (Config::kTile.channels() >> gated), rows.expert};
-    return {rows.row, rows.row + rows.tokens, first, gated, gated ? g_.n / 2 : Config::kPanelChannels};
+    const int channel = channel_tile * (Config::kTile.channels() >> is_gated());
+    return from_note({rows.expert, rows.row, rows.row + rows.tokens, channel});
   }
+
+  QOPS_DEVICE bool is_gated() const { return Config::kMayGate && plan_.gated; }
 
   const Gemm& g_;
   const Plan& plan_;
   const Groups& groups_;
+  const ShortList* own_;
 };
-
-// The inputs [begin, end) that a CTA sums over.
-struct InputRange {
-  int begin, end;
-};
-
-QOPS_DEVICE InputRange inputs_of(int rank, const Plan& plan) {
-  return {plan.cuts[rank], plan.cuts[rank + 1]};
-}
 
 }  // namespace qops

@@ -6,12 +6,17 @@
 //
 // Where k is not shared, a CTA is persistent and its producer runs ahead into the next tile. Two such CTAs
 // may form a pair, whose producers take turns to load x for both; that halves the larger part of the traffic
-// from L2. Where k is shared, among the warpgroups of a CTA or the CTAs of a cluster, each has just one tile.
+// from L2. Under stream-K a CTA may also start or finish a tile that others share (mail.cuh). Where all of k
+// is split evenly, among the warpgroups of a CTA or among several CTAs, each has just one tile.
+#include "experts/gatherer.cuh"
+#include "experts/routing.cuh"
 #include "gemm/mma_step.cuh"
+#include "gemm/ring.cuh"
 #include "gemm/wgmma_step.cuh"
 #include "ptx/ptx_hopper.cuh"
 #include "runtime/launch.cuh"
 
+#include "gemm/epilogue/mail.cuh"
 #include "gemm/epilogue/reduce.cuh"
 #include "gemm/epilogue/staging.cuh"
 #include "gemm/tensor_maps.h"
@@ -26,55 +31,30 @@ struct Registers {
   int threads, producer, consumer;
 };
 
-constexpr Registers registers_of(Tile tile, FormatInfo format) {
+constexpr Registers registers_of(Tile tile, FormatInfo format, bool has_spare) {
   const int wanted =
       tile.sums() * (format.scales_sums ? 2 : 1) + 32 * (tile.strips + format.scales_x_groups());
   const bool borrowed = wanted >= (tile.warps() > 8 ? 96 : 128);
-  const int warpgroups = tile.warps() / 4, threads = tile.warps() * 32 + (borrowed ? 128 : 32);
+  const int warpgroups = tile.warps() / 4,
+            threads = tile.warps() * 32 + (borrowed ? 128 : 32 + 32 * has_spare);
   const int at_launch = 65536 / threads / 8 * 8, producer = warpgroups == 2 ? 40 : 32;
   return {borrowed, threads, producer, (at_launch * (warpgroups + 1) - producer) / warpgroups / 8 * 8};
 }
 
 template <class Config>
-constexpr Registers kRegisters = registers_of(Config::kTile, Config::kInfo);
+constexpr Registers kRegisters =
+    registers_of(Config::kTile, Config::kInfo, Config::kIsGrouped || Config::kMayStream);
 
-struct Barriers {
-  ptx::Barrier full[kWgmmaMaxStages];   // a stage has arrived
-  ptx::Barrier empty[kWgmmaMaxStages];  // every consumer warp has finished with it
-  ptx::Barrier inbox;                   // the other CTAs' partial sums have arrived
-};
-static_assert(sizeof(Barriers) == kWgmmaBarrierBytes);
-
-// A position in the ring. The parity flips on each lap.
-struct Cursor {
-  int stage = 0, parity = 0;
-
-  QOPS_DEVICE void advance(int stages) {
-    if (++stage == stages) stage = 0, parity ^= 1;
-  }
-};
-
-// The exchange of reduce.cuh, through distributed shared memory. A CTA outlives all that is sent to it,
-// because it waits for those bytes, and nobody reads from another CTA; so no barrier is needed before exit.
-struct Cluster {
-  int rank, split;
-  ptx::Barrier& arrived;
-
-  QOPS_DEVICE void send(int owner, void* place, uint4 sum) const { ptx::send(owner, place, sum, arrived); }
-
-  QOPS_DEVICE void receive(int bytes) const {
-    if (bytes == 0) return;
-    if (threadIdx.x == 0) arrived.arrive_expecting(bytes);
-    arrived.wait_for_cluster(0);
-  }
-};
-
-// The grid is (CTAs along the tiles, split). A cluster is a pair along x, or a split along y.
+// The grid is (CTAs along the tiles, split), or see `first_turn`. A cluster is a pair along x, or a split
+// along y.
 template <class Config>
 struct Cta {
   static constexpr Tile kTile = Config::kTile;
   static constexpr StageLayout kStage = Config::kStage;
   static constexpr bool kMayReduce = !Config::kIsGrouped || !kTile.is_tall();
+  static constexpr bool kMaySort = Config::kIsGrouped && kTile.tokens == kShortTile;
+  static constexpr int kSpareWarps = kRegisters<Config>.threads / 32 - kTile.warps() - 1;
+  using Ring = qops::Ring<kStage.bytes>;
 
   const TensorMaps& maps;
   const Gemms& all;
@@ -83,26 +63,49 @@ struct Cta {
   const Groups& groups;
   char* shared;
   Barriers& barriers;
-  InputRange range;
-  typename Config::Scheduler scheduler{g, plan, groups};
+  typename Config::Scheduler scheduler{g, plan, groups, own_list()};
+
+  QOPS_DEVICE ShortList* own_list() const {
+    return kMaySort && groups.unsorted.pairs ? reinterpret_cast<ShortList*>(shared + plan.short_list)
+                                             : nullptr;
+  }
+
+  QOPS_DEVICE bool gathers() const { return Config::kIsGrouped && groups.sources; }
+
+  // Only the first GEMM gathers. The second starts after it has waited, and so need not wait for the ids.
+  QOPS_DEVICE void sort() const {
+    if (gathers()) ptx::wait_for_previous_kernel();
+    const int row = sort_in_warp(groups.unsorted, *own_list()), pair = threadIdx.x % 32;
+    if (gathers() && blockIdx.x + blockIdx.y == 0 && pair < groups.unsorted.pairs)
+      groups.unsorted.rows[pair] = row;
+  }
+
+  // Calls `work(turn, inputs, region)` for each of the CTA's turns, and returns their end.
+  QOPS_DEVICE int for_each_turn(auto work) const {
+    for (int turn = first_turn();; turn += gridDim.x) {
+      const Stint stint = stint_at<Config>(turn, plan);
+      if (stint.tile >= scheduler.tiles()) return turn;
+      const Region<Config> region = scheduler.region(stint.tile);
+      ptx::wait_for_previous_kernel();
+      work(turn, stint.range, region);
+      if (reduces()) return turn + gridDim.x;
+    }
+  }
 
   QOPS_DEVICE void produce() const {
     const bool read_once = Config::kIsGrouped ? !kTile.is_tall() : plan.token_tiles == 1;
     const uint64_t keep = ptx::l2_policy(false), weights = ptx::l2_policy(read_once);
-    Cursor cursor;
+    Ring ring(shared, barriers, plan);
     bool my_turn = blockIdx.x % 2;
-    for (int tile = blockIdx.x; tile < scheduler.tiles(); tile += gridDim.x) {
-      const Region<Config> region = scheduler.region(tile);
-      const int grains = Config::kIsGrouped ? ceil_div(region.tokens(), kTile.grain()) : 0;
-      ptx::wait_for_previous_kernel();
+    const int end = for_each_turn([&](int, InputRange range, const Region<Config>& region) {
+      const int grains = Config::kIsGrouped && !gathers() ? ceil_div(region.tokens(), kTile.grain()) : 0;
 #pragma unroll 1
-      for (int k = range.begin; k < range.end;
-           k += kTile.inputs(), cursor.advance(plan.stages), my_turn = !my_turn) {
-        char* const stage = shared + cursor.stage * kStage.bytes;
-        ptx::Barrier& full = barriers.full[cursor.stage];
+      for (int k = range.begin; k < range.end; k += kTile.inputs(), ring.advance(), my_turn = !my_turn) {
+        ptx::Barrier& full = ring.full();
         const int slab = unsigned(k) / slab_inputs(Config::kInfo), group = k >> g.group_shift;
         const int row = unsigned(k) / Config::kRowInputs;
-        barriers.empty[cursor.stage].wait(cursor.parity ^ 1);
+        char* const stage = ring.wait_until_empty();
+        if constexpr (Config::kIsGrouped) barriers.notes[ring.index()] = scheduler.note_of(region);
         full.arrive_expecting(maps.stage_bytes +
                               grains * kTile.grain() * kTile.inputs() * Config::kInfo.x_bytes);
 #pragma unroll
@@ -123,7 +126,7 @@ struct Cta {
         }
         if constexpr (Config::kIsGrouped) {
 #pragma unroll 1
-          for (int token = 0; token < region.tokens(); token += kTile.grain()) {
+          for (int token = 0; token < grains * kTile.grain(); token += kTile.grain()) {
 #pragma unroll
             for (int i = 0; i < kTile.inputs() / Config::kRowInputs; ++i) {
               char* const box = stage + (i * kTile.tokens + token) * kRowBytes;
@@ -136,46 +139,85 @@ struct Cta {
           ptx::load_box_into_pair(stage, maps.x, 0, region.token, row, full);
         }
       }
-    }
+    });
     // Any earlier, and the next kernel's prefetch would compete with our own loads.
     ptx::release_next_kernel();
+    if constexpr (Config::kMayStream) {
+#pragma unroll 1
+      for (int back = stint_at<Config>(end - gridDim.x, plan).takes_over; back > 0; --back)
+        Relay<Config>::fetch({all, plan, int(blockIdx.x) - back * plan.pair}, ring);
+    }
     // The partner's consumers still arrive on our barriers, so this CTA must outlive the last of them.
 #pragma unroll 1
-    for (int i = 0; plan.pair == 2 && i < plan.stages; ++i, cursor.advance(plan.stages)) {
-      barriers.empty[cursor.stage].wait(cursor.parity ^ 1);
+    for (int i = 0; plan.pair == 2 && i < plan.stages; ++i, ring.advance()) ring.wait_until_empty();
+  }
+
+  // The warps after the producer's gather x for experts, and one of them posts the mail of stream-K.
+  QOPS_DEVICE void assist(int warp) const {
+    if constexpr (Config::kIsGrouped) {
+      if (!gathers()) return;
+      Ring ring(shared, barriers, plan);
+      for_each_turn([&](int, InputRange range, const Region<Config>& region) {
+        const Gatherer<Config, kSpareWarps> gatherer(g, scheduler.sources() + region.token, region.tokens(),
+                                                     warp);
+#pragma unroll 1
+        for (int k = range.begin; k < range.end; k += kTile.inputs(), ring.advance()) {
+          gatherer.copy(ring.wait_until_empty(), k);
+          ring.full().arrive_after_copies();
+        }
+      });
+      ptx::commit_copies();
+      ptx::wait_for_copies<0>();
+    } else if constexpr (Config::kMayStream) {
+      if (plan.share && warp == 0 && stint_at<Config>(plan.whole_tiles + blockIdx.x, plan).hands_over)
+        Relay<Config>::post({all, plan, int(blockIdx.x)});
     }
   }
 
   QOPS_DEVICE void consume(Seat<kTile> seat) const {
-    Cursor cursor;
-    for (int tile = blockIdx.x; tile < scheduler.tiles(); tile += gridDim.x) {
-      const Region<Config> region = scheduler.region(tile);
-      ptx::wait_for_previous_kernel();
-      Epilogue<Config>::prefetch(all.parts, region);
-      compute(region, cursor, seat);
-      if (reduces()) return;
+    Ring ring(shared, barriers, plan);
+    if constexpr (Config::kIsGrouped) {  // experts' tiles may be so short that finding them would show
+      for (int left = scheduler.tiles() - blockIdx.x; left > 0; left -= gridDim.x) {
+        ring.wait_until_full();
+        compute(0, inputs_of(blockIdx.y, plan), scheduler.from_note(barriers.notes[ring.index()]), ring,
+                seat);
+        if (reduces()) return;
+      }
+      // Only a cluster that has no tile comes here with a split, and it must still finish its barrier.
+      if (plan.split > 1) wait_for_inboxes();
+    } else {
+      for_each_turn([&](auto... turn) __attribute__((always_inline)) { compute(turn..., ring, seat); });
     }
     ptx::wait_for_stores_to_read();
-    // Only a cluster that has no tile comes here with a split, and it must still finish its barrier.
-    if (Config::kIsGrouped && plan.split > 1) wait_for_inboxes();
   }
 
   // The width of a wgmma is fixed when compiling, so a grouped tile has code for each number of grains. Each
   // has its own epilogue too: ptxas has no registers to bring sums of different widths to one place.
   template <int kTokens = kTile.tokens>
-  QOPS_DEVICE void compute(const Region<Config>& region, Cursor& cursor, Seat<kTile> seat) const {
+  QOPS_DEVICE void compute(int turn, InputRange range, const Region<Config>& region, Ring& ring,
+                           Seat<kTile> seat) const {
     if constexpr (constexpr int kFewer = kTokens - kTile.grain(); Config::kIsGrouped && kFewer > 0) {
-      if (region.tokens() <= kFewer) return compute<kFewer>(region, cursor, seat);
+      if (region.tokens() <= kFewer) return compute<kFewer>(turn, range, region, ring, seat);
     }
+    Epilogue<Config>::prefetch(all.parts, region);
     typename Config::template SumsOf<kTokens / 8> sums = {};
-    multiply(sums, cursor, seat, region.token);
+    multiply(sums, range, ring, seat, region.token);
+    if constexpr (Config::kMayStream) {
+      const Stint stint =
+          stint_at<Config>(ptx::uniform(turn), plan);  // anew, to spare the loop its registers
+      if (stint.hands_over) return Relay<Config>::hand_over(sums, {all, plan, int(blockIdx.x)});
+#pragma unroll 1
+      for (int back = stint.takes_over; back > 0; --back) Relay<Config>::take_over(sums, ring);
+    }
     WeightReader<Config>::sort(sums);
     const Epilogue<Config> epilogue(
         all.parts, region, Config::kInfo.is_marlin() ? finishing_seat<Config>(seat, plan) : seat, gate());
     wait_for_inboxes();
     if (reduces()) {
-      const Cluster cluster{int(blockIdx.y), plan.split, barriers.inbox};
-      reduce_and_store(sums, shared + plan.inbox, seat, cluster, epilogue);
+      const Team<Config> team{all, plan, shared + plan.inbox, barriers.inbox};
+      reduce_and_store(sums, team.inbox, seat, team, epilogue);
+    } else if constexpr (Config::kIsGrouped && kTokens <= kUnstagedTokens) {
+      epilogue.store_all(sums);
     } else if constexpr (kTile.warps_k == 1) {
       stage_and_store(sums, shared + plan.inbox, maps.parts[region.first.part].y, region, seat, epilogue);
     }
@@ -192,30 +234,24 @@ struct Cta {
   }
 
   template <class Sums>
-  QOPS_DEVICE void multiply(Sums& sums, Cursor& cursor, Seat<kTile> seat, int token) const {
-    // A lane for each CTA that loads into our stages tells it when one is free.
-    const uint32_t own = barriers.empty[0].address();
-    const uint32_t empties = ptx::keep(plan.pair == 2 ? ptx::in_cta(seat.lane % 2, own) : own);
-    auto release = [&](int stage) {
-      if (seat.lane < plan.pair && stage >= 0) ptx::arrive_at(empties + stage * sizeof(ptx::Barrier));
-    };
+  QOPS_DEVICE void multiply(Sums& sums, InputRange range, Ring& ring, Seat<kTile> seat, int token) const {
+    const auto release = ring.releaser(seat.lane);
 
     // TMA packs the rows of x without padding. The rows that an MMA reads past the last token reach only sums
     // that are never stored.
     std::conditional_t<kTile.batch == 0, MmaStep<Config>, WgmmaStep<Config>> step(g, seat, plan.tokens);
     int in_flight = -1;
     auto take_stage = [&](int k) {
-      const char* const stage = shared + cursor.stage * kStage.bytes;
-      barriers.full[cursor.stage].wait(cursor.parity);
+      const char* const stage = ring.wait_until_full();
       if constexpr (kTile.batch == 0) {
         step.multiply(sums, stage);
-        release(cursor.stage);
+        release(ring.index());
       } else if constexpr (Config::kInfo.scales_sums) {
         step.multiply(sums, stage, XScales(g, token + seat.first_token()), k);
-        release(cursor.stage);
+        release(ring.index());
       } else {
         step.start(sums, stage, [&] { release(in_flight); });
-        in_flight = cursor.stage;
+        in_flight = ring.index();
       }
     };
     if constexpr (Config::kIsGrouped && kTile.batch > 0) {
@@ -224,15 +260,14 @@ struct Cta {
       // width.
       ptx::pin(sums);
       const int begin = kMayReduce ? range.begin : 0;
-      take_stage(begin), cursor.advance(plan.stages);
+      take_stage(begin), ring.advance();
 #pragma unroll 1
-      for (int k = begin + kTile.inputs(); k < ptx::uniform(range.end);
-           k += kTile.inputs(), cursor.advance(plan.stages))
+      for (int k = begin + kTile.inputs(); k < ptx::uniform(range.end); k += kTile.inputs(), ring.advance())
         take_stage(k);
     } else {
 #pragma unroll 1
-      for (int k = range.begin; k < range.end; k += kTile.inputs(), cursor.advance(plan.stages))
-        take_stage(k);
+      for (int left = range.end - range.begin; left > 0; left -= kTile.inputs(), ring.advance())
+        take_stage(range.end - left);
     }
     if constexpr (kTile.batch > 0) step.finish(sums);
     release(in_flight);
@@ -244,7 +279,7 @@ struct Cta {
   QOPS_DEVICE bool inbox_reuses_ring() const { return plan.inbox == 0; }
 
   QOPS_DEVICE void wait_for_inboxes() const {
-    if (plan.split > 1) {
+    if (plan.cluster_split() > 1) {
       if (inbox_reuses_ring()) ptx::cluster_arrive();
       ptx::cluster_wait();
     } else if (inbox_reuses_ring()) {
@@ -263,8 +298,8 @@ __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resi
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + plan.barriers);
   const int warp = ptx::warp_index();
   const Gemm& g = all.parts[0];
-  const Cta<Config> cta{maps, all, g, plan, groups, shared, barriers, inputs_of(blockIdx.y, plan)};
-  const Region<Config> first = cta.scheduler.forecast();
+  const Cta<Config> cta{maps, all, g, plan, groups, shared, barriers};
+  Region<Config> first = Config::kIsGrouped ? Region<Config>{} : cta.scheduler.forecast();
 
   // Each initialization costs a fence, so the warps share them out.
   if (ptx::elect_one()) {
@@ -280,24 +315,28 @@ __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resi
     }
 #pragma unroll 1
     for (int stage = warp; stage < plan.stages; stage += kShares.threads / 32) {
-      barriers.full[stage].init(1);
+      barriers.full[stage].init(1 + cta.gathers() * cta.kSpareWarps * 32);
       barriers.empty[stage].init(kTile.warps() * plan.pair);
     }
     ptx::publish_barriers();
   }
+  if (warp > kTile.warps() && cta.own_list()) cta.sort();
   __syncthreads();
-  if (plan.pair == 2 || (plan.split > 1 && !cta.inbox_reuses_ring())) ptx::cluster_arrive();
+  if (plan.pair == 2 || (plan.cluster_split() > 1 && !cta.inbox_reuses_ring())) ptx::cluster_arrive();
   if (plan.pair == 2) ptx::cluster_wait();
 
   if (warp >= kTile.warps()) {
     if constexpr (kShares.borrowed) ptx::shrink_registers<kShares.producer>();
     if (warp == kTile.warps() && ptx::elect_one()) cta.produce();
+    if (warp > kTile.warps()) cta.assist(warp - kTile.warps() - 1);
     __syncwarp();
-    if (plan.split > 1) cta.wait_for_inboxes();
+    if (plan.cluster_split() > 1) cta.wait_for_inboxes();
   } else {
+    if (Config::kIsGrouped) first = cta.scheduler.forecast();
 #pragma unroll 1
     for (int p = 0; p < Config::kPanels; ++p) {
-      prefetch_weights<Config>(all.parts[first.panel(p).part], plan, first.panel(p), cta.range);
+      prefetch_weights<Config>(all.parts[first.panel(p).part], plan, first.panel(p),
+                               stint_at<Config>(first_turn(), plan).range);
     }
     if constexpr (kShares.borrowed) ptx::grow_registers<kShares.consumer>();
     cta.consume(Seat<kTile>(warp));
@@ -311,8 +350,9 @@ void launch_wgmma(const Gemms& all, const Plan& plan, const Groups& groups, Queu
   const TensorMaps maps = make_tensor_maps(all, plan, groups.experts);
   with_config<Loop::kWgmma, kFormat>(
       all.parts[0].activation, plan.tile, groups.experts > 0, [&]<class Config>(Config) {
-        const Shape shape{dim3(plan.clusters, plan.split), kRegisters<Config>.threads, plan.shared_bytes,
-                          plan.split, plan.pair};
+        const int width = plan.split > plan.cluster_split() ? plan.pair : plan.clusters;
+        const Shape shape{dim3(width, plan.split, plan.clusters / width), kRegisters<Config>.threads,
+                          plan.shared_bytes, plan.cluster_split(), plan.pair};
         launch<wgmma_gemm<Config>, kWgmmaSharedBytes>(shape, queue, maps, all, plan, groups);
       });
 }

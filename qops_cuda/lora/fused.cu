@@ -25,37 +25,37 @@ QOPS_DEVICE void run_jobs(const Problem& p, const Plan& plan, const Addresses& a
   // is confirmed it steers only loads, so a wrong one costs time alone. A right one hides the sort.
   for (bool guessing = true;; guessing = false) {
     const int slot = read_index<kAddressed>(p, row).slot(p);
-    const int jobs = list.build(slot, read_rank<kAddressed>(out, at, slot));
+    const int jobs = list.build(slot, read_entry<kAddressed>(out, at, slot).rank());
     const int parts = max(min(plan.teams / max(jobs, 1), max_parts(out.n, Team::size())), 1);
     int next = blockIdx.x / windows;
 
-    auto confirm_during = [&](auto work) {
+    // The index comes last, because finding a row's segment waits for its loads.
+    auto confirm_during = [&](auto work, int job_slot = kNoSlot, Entry guess = {}) {
       Index index;
-      int rank = 0;
+      Entry own = {}, of_job = guess;
       if (guessing) {
         ptx::wait_for_previous_kernel();
         ptx::release_next_kernel();
+        own = read_entry<kAddressed>(out, at, list.own_slot());
+        if (job_slot != kNoSlot) of_job = read_entry<kAddressed>(out, at, job_slot);
         index = read_index<kAddressed>(p, row);
-        rank = read_rank<kAddressed>(out, at, list.own_slot());
       }
       work();
-      return __syncthreads_and(!guessing || list.holds(index.slot(p), rank));
+      const bool holds =
+          !guessing || (list.holds(index.slot(p), own.rank()) & of_job.has_addresses_of(guess));
+      return __syncthreads_and(holds);
     };
     auto run = [&]<int kRanks>(const Job& job) {
-      auto task_for = [&](Factors factors) {
-        return Task<T, kRows, kRanks, kAddressed>(p, at, job, factors, next % parts, parts, ring, v);
-      };
+      const Entry entry = kAddressed ? read_entry<true>(out, at, job.slot) : Entry{};
+      const Factors factors =
+          kAddressed ? factors_at(p, at, entry) : Factors{out.a[job.slot], out.b[job.slot]};
+      Task<T, kRows, kRanks, kAddressed> task(p, at, job, factors, next % parts, parts, ring, v);
       bool confirmed;
-      if constexpr (kAddressed) {  // a stale address must not steer even a load
-        Factors factors;
-        confirmed = confirm_during([&] { factors = read_factors(p, at, job.slot); });
-        if (confirmed) {
-          auto task = task_for(factors);
-          task.start();
-          task.finish(team);
-        }
+      if constexpr (kAddressed) {  // a stale address may steer a prefetch, but not even a load
+        if (guessing) task.prefetch();
+        confirmed = confirm_during([] {}, job.slot, entry);
+        if (confirmed) task.start(), task.finish(team);
       } else {
-        auto task = task_for({out.a[job.slot], out.b[job.slot]});
         confirmed = confirm_during([&] { task.start(); });
         confirmed ? task.finish(team) : ptx::wait_for_copies<0>();
       }

@@ -60,26 +60,34 @@ QOPS_DEVICE Index read_index(const Problem& p, int row) {
   return index;
 }
 
+// What is stored about a slot. As with an Index, nothing waits for the loads until they are used.
+struct Entry {
+  int64_t a = 1, b = 1;  // the addresses, where there are any
+  int stated_rank;
+
+  QOPS_DEVICE int rank() const { return (a != 0) & (b != 0) ? stated_rank : 0; }
+  QOPS_DEVICE bool has_addresses_of(Entry other) const { return (a == other.a) & (b == other.b); }
+};
+
 template <bool kAddressed>
-QOPS_DEVICE int read_rank(const Output& out, const Addresses& at, int slot) {
-  if (kAddressed && slot != kNoSlot) {
-    const int64_t a = at.a ? load_fresh(at.a + slot) : 1, b = at.b ? load_fresh(at.b + slot) : 1;
-    return a && b ? out.max_rank : 0;
-  }
-  return slot == kNoSlot ? 0 : out.ranks ? load_fresh(out.ranks + slot) : out.max_rank;
+QOPS_DEVICE Entry read_entry(const Output& out, const Addresses& at, int slot) {
+  Entry entry{.stated_rank = slot == kNoSlot ? 0 : out.max_rank};
+  if (!kAddressed && slot != kNoSlot && out.ranks) entry.stated_rank = load_fresh(out.ranks + slot);
+  if (kAddressed && at.a) entry.a = load_fresh(at.a + max(slot, 0));
+  if (kAddressed && at.b) entry.b = load_fresh(at.b + max(slot, 0));
+  return entry;
 }
 
 struct Factors {
   Matrix a, b;
 };
 
-QOPS_DEVICE Factors read_factors(const Problem& p, const Addresses& at, int slot) {
+QOPS_DEVICE Factors factors_at(const Problem& p, const Addresses& at, Entry entry) {
   const int rank = p.outputs[0].max_rank, n = p.outputs[0].n;
-  auto read = [&](const int64_t* table, int width, int stride) -> Matrix {
-    if (!table) return {};
-    return {reinterpret_cast<uint16_t*>(load_fresh(table + slot)) + at.layer * rank * width, stride};
+  auto layer = [&](int64_t address, int width) {
+    return reinterpret_cast<uint16_t*>(address) + at.layer * rank * width;
   };
-  return {read(at.a, p.k, at.a_turned ? rank : p.k), read(at.b, n, at.b_turned ? n : rank)};
+  return {{layer(entry.a, p.k), at.a_turned ? rank : p.k}, {layer(entry.b, n), at.b_turned ? n : rank}};
 }
 
 struct Job {

@@ -94,6 +94,12 @@ class Task {
     for (int pass = 0; pass < kRowPasses; ++pass) copied_rows_[pass] = job.row(Wide::own_row(thread_, pass));
   }
 
+  // Pulls the start of each factor into L2. No address can make that fault.
+  QOPS_DEVICE void prefetch() const {
+    if (shrinks()) prefetch_factor(a_, inputs_, !a_turned());
+    if (expands()) prefetch_factor(b_, channels_, b_turned());
+  }
+
   // Only loads, so the task may still be dropped once they have landed.
   QOPS_DEVICE void start() {
     if (!shrinks()) copy_v();
@@ -116,6 +122,11 @@ class Task {
   QOPS_DEVICE unsigned warp() const { return thread_ / 32; }
   QOPS_DEVICE unsigned lane() const { return thread_ % 32; }
   static QOPS_DEVICE uint32_t pack(float low, float high) { return bits_of(round_pair<T>({low, high})); }
+
+  // A branch around each load would keep them from overlapping.
+  QOPS_DEVICE static void with_constant(bool value, auto f) {
+    value ? f(std::true_type{}) : f(std::false_type{});
+  }
 
   // d[16 rows, 16 columns] += left[16 rows, 16] right[16 columns, 16]^T, with `right` at a row and vector.
   // If it is turned, its transpose lies in `other` instead.
@@ -147,24 +158,40 @@ class Task {
     }
   }
 
-  // Nothing on the host can know whether an address is aligned.
-  QOPS_DEVICE static void copy_factor(uint4* to, const uint16_t* from, int elements) {
-    if (kAddressed && reinterpret_cast<uintptr_t>(from) % sizeof(uint4) != 0) {
+  // A wide factor has a row for each rank.
+  QOPS_DEVICE void prefetch_factor(Matrix from, Range range, bool is_wide) const {
+    constexpr unsigned kLine = 64, kMostLines = 2 * kThreads;
+    const unsigned rank = job_.rank, lines = ceil_div<unsigned>(range.end - range.begin, kLine) * rank;
 #pragma unroll 1
-      for (int i = 0; i < kVector; ++i) reinterpret_cast<uint16_t*>(to)[i] = i < elements ? from[i] : 0;
+    for (unsigned i = thread_; i < min(lines, kMostLines); i += kThreads) {
+      ptx::prefetch_line(is_wide ? from.row(i % rank) + range.begin + i / rank * kLine
+                                 : from.row(range.begin) + i * kLine);
+    }
+  }
+
+  // Calls `each(pass, copy)`. Nothing on the host can know whether an address is aligned.
+  template <int kPasses>
+  QOPS_DEVICE static void copy_factor(Matrix factor, auto each) {
+    if (kAddressed && reinterpret_cast<uintptr_t>(factor.data) % sizeof(uint4) != 0) {
+#pragma unroll 1
+      for (int i = 0; i < kPasses * kVector; ++i) {
+        each(i / kVector, [at = i % kVector](void* to, const uint16_t* from, int elements) {
+          static_cast<uint16_t*>(to)[at] = at < elements ? from[at] : 0;
+        });
+      }
     } else {
-      copy_vector(to, from, elements);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) each(pass, [](auto... vector) { copy_vector(vector...); });
     }
   }
 
   // The next block of a factor that has a row for each rank. `column` is the thread's.
   QOPS_DEVICE void copy_wide(Wide to, Matrix from, int column, int end) const {
-#pragma unroll
-    for (int pass = 0; pass < kRanks / Wide::kRowsAtOnce; ++pass) {
+    copy_factor<kRanks / Wide::kRowsAtOnce>(from, [&](int pass, auto copy) {
       const int rank = next_rank_ + Wide::own_row(thread_, pass);
-      copy_factor(to.at(Wide::own_row(thread_, pass), Wide::own_vector(thread_)), from.row(rank) + column,
-                  rank < job_.rank && column < end ? kVector : 0);
-    }
+      copy(to.at(Wide::own_row(thread_, pass), Wide::own_vector(thread_)), from.row(rank) + column,
+           rank < job_.rank && column < end ? kVector : 0);
+    });
   }
 
   // And of one that has a column for each. Of B, channel 8 t + 2 j + e of a strip becomes column 2 t + e of
@@ -172,13 +199,12 @@ class Task {
   QOPS_DEVICE void copy_tall(Tall to, Matrix from, int end, bool is_b) const {
     const int rank = next_rank_ + Tall::own_vector(thread_) * kVector,
               live = min(max(job_.rank - rank, 0), kVector);
-#pragma unroll
-    for (int pass = 0; pass < kWidth / Tall::kRowsAtOnce; ++pass) {
+    copy_factor<kWidth / Tall::kRowsAtOnce>(from, [&](int pass, auto copy) {
       const int i = Tall::own_row(thread_, pass),
                 place = is_b ? (i & ~0b11110) | (i & 0b11000) >> 2 | (i & 0b110) << 2 : i;
-      copy_factor(to.at(place, Tall::own_vector(thread_)), from.row(next_column_ + i) + rank,
-                  next_column_ + i < end ? live : 0);
-    }
+      copy(to.at(place, Tall::own_vector(thread_)), from.row(next_column_ + i) + rank,
+           next_column_ + i < end ? live : 0);
+    });
   }
 
   // Where v is given. It arrives with the first stage.
@@ -246,15 +272,17 @@ class Task {
 #pragma unroll 1
     do {
       stage = next_stage();
+      with_constant(a_turned(), [&](auto turned) {
 #pragma unroll
-      for (int step = 0; step < kWidth / 16 / kWays; ++step) {
-        const int vector = 2 * (step * kWays + way);
-        uint32_t x[4];
-        ptx::load_matrices(x, stage.activations().at(row + lane() % 16, vector + lane() / 16));
+        for (int step = 0; step < kWidth / 16 / kWays; ++step) {
+          const int vector = 2 * (step * kWays + way);
+          uint32_t x[4];
+          ptx::load_matrices(x, stage.activations().at(row + lane() % 16, vector + lane() / 16));
 #pragma unroll
-        for (int i = 0; i < kOwnTiles; ++i)
-          multiply(sums[i], x, stage.a(), rank + 16 * i, vector, a_turned(), stage.b());
-      }
+          for (int i = 0; i < kOwnTiles; ++i)
+            multiply(sums[i], x, stage.a(), rank + 16 * i, vector, turned, stage.b());
+        }
+      });
     } while ((column += kWidth) < inputs_.end);
 
     // The last stage is not refilled before the next barrier, so the warps can meet in it.
@@ -300,14 +328,16 @@ class Task {
       do {
         stage = next_stage();
         if (!has_rows) continue;
+        with_constant(b_turned(), [&](auto turned) {
 #pragma unroll
-        for (int step = 0; step < kRanks; step += 16) {
-          uint32_t v[4];
-          ptx::load_matrices(v, v_.row(row + lane() % 16) + rank + step + lane() / 16 * kVector);
+          for (int step = 0; step < kRanks; step += 16) {
+            uint32_t v[4];
+            ptx::load_matrices(v, v_.row(row + lane() % 16) + rank + step + lane() / 16 * kVector);
 #pragma unroll
-          for (int i = 0; i < 2 * kOwnTiles; ++i)
-            multiply(sums[i / 2][i % 2], v, stage.b(), strip + 16 * i, step / kVector, b_turned(), stage.a());
-        }
+            for (int i = 0; i < 2 * kOwnTiles; ++i)
+              multiply(sums[i / 2][i % 2], v, stage.b(), strip + 16 * i, step / kVector, turned, stage.a());
+          }
+        });
       } while ((rank += kRanks) < job_.rank);
 
 #pragma unroll

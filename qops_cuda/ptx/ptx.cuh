@@ -153,9 +153,32 @@ QOPS_DEVICE void copy_16_bytes_if(bool wanted, void* shared, const void* global)
                : "memory");
 }
 
+// With `zeros` it reads nothing.
+QOPS_DEVICE void copy_16_bytes_or_zeros(bool zeros, void* shared, const void* global) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(int{zeros})
+               : "memory");
+}
+
 QOPS_DEVICE void store_if(bool wanted, void* global, uint32_t v) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(global), "r"(v),
                "r"(int{wanted}));
+}
+
+// Whoever gets past `wait_for_value` sees all that this thread had written or seen.
+QOPS_DEVICE void store_release(void* global, uint64_t v) {
+  asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(global), "l"(v) : "memory");
+}
+
+QOPS_DEVICE void wait_for_value(const void* global, uint64_t v) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 seen;\n"
+      "again: ld.acquire.gpu.global.b64 seen, [%0];\n"
+      "setp.ne.b64 p, seen, %1;\n"
+      "@p bra again; }" ::"l"(global),
+      "l"(v)
+      : "memory");
 }
 
 QOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -19,6 +19,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Once all of this thread's cp.asyncs so far have landed.
+  QOPS_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Waits for the end of a phase of that parity. A new barrier passes a wait for parity 1 at once.
   QOPS_DEVICE void wait(int parity) {
     asm volatile(
@@ -113,6 +118,17 @@ QOPS_DEVICE void load_box_into_pair(void* shared, const CUtensorMap& map, int c0
       : "memory");
 }
 
+QOPS_DEVICE void load_bytes(void* shared, const void* global, int bytes, Barrier& arrived) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(arrived.address())
+      : "memory");
+}
+
+// Lets TMA see the writes to global memory that this thread has acquired.
+QOPS_DEVICE void publish_global_to_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // Makes a thread's writes to shared memory visible to TMA, once a barrier has followed.
 QOPS_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -134,6 +150,17 @@ QOPS_DEVICE void sync_warpgroup(int warpgroup) {
 
 // Barrier 1 again, for two warpgroups that reach it at different instructions, which `bar.sync` forbids.
 QOPS_DEVICE void meet_other_warpgroup() { asm volatile("barrier.sync 1, 256;" ::: "memory"); }
+
+// Barrier 5, at which some of `kThreads` threads wait for the others to pass by.
+template <int kThreads>
+QOPS_DEVICE void pass_by() {
+  asm volatile("barrier.arrive 5, %0;" ::"n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+QOPS_DEVICE void wait_for_passers() {
+  asm volatile("barrier.sync 5, %0;" ::"n"(kThreads) : "memory");
+}
 
 // Every warp of a warpgroup must call these. A total above what the CTA was launched with hangs.
 template <int kRegisters>

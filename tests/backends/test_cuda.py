@@ -1,5 +1,6 @@
 """What is particular to the CUDA library: every tile and split, overlapping launches, and the binding."""
 
+import functools
 import itertools
 import threading
 
@@ -9,7 +10,7 @@ import torch
 import qops
 from qops.backends import cuda
 from qops.layout import pack, pack_tokens
-from qops.ops import linear
+from qops.ops import a8, linear
 from tests.ops.test_many import Call, run
 from tests.support.weights import (
     A8_KINDS,
@@ -40,6 +41,9 @@ def every_plan(loop, splits, n):
         if loop == "wgmma" and tokens >= 64 and n % 8 == 0:
             with cuda.tuning(tile, pair=2):
                 yield tokens + 5
+        for split, pair in ((7, 1), (3, 1 + (tokens > 16))) if loop == "wgmma" else ():
+            with cuda.tuning(tile, split, pair=pair, mail=1):
+                yield tokens - 1
 
 
 # Results leave by another way unless n is a multiple of 8.
@@ -103,6 +107,42 @@ def test_more_tiles_than_run_at_once(loop, k, stages):
             with cuda.tuning(tile, split=1, stages=stages, pair=pair):
                 y = linear(x, w, bias)
             assert_linear(y, x, plain, bias)
+
+
+def streamed(call, tile, pair):
+    """The call's result under stream-K, or None where that has nothing to share out or no such kernel."""
+    with cuda.tuning(tile, split=1, pair=pair, mail=1):
+        try:
+            return call()
+        except ValueError as error:
+            assert "no tile fits" in str(error)
+
+
+@pytest.mark.parametrize("loop", ["wgmma"], indirect=True)
+@pytest.mark.parametrize("waves", [0.4, 0.9, 1.3, 2.6])
+@pytest.mark.parametrize("kind", ["int4_g128", "int8_g32", "qqq_g128", "a8_fp8_g128"])
+def test_stream_k_with_any_number_of_waves(loop, kind, waves):
+    n, dtype, results = 4152, torch.bfloat16, 0
+    x, plain, w, bias = operands(kind, 5000, n, 1344)
+    if kind in A8_KINDS:
+        q, scales = random_tokens(plain, len(x))
+        x = pack_tokens(q)
+    for name, pair in itertools.product(cuda.tile_names(loop), (1, 2)):
+        tokens, channels, _ = map(int, name.split("x"))
+        m = round(waves * torch.cuda.get_device_properties().multi_processor_count * channels / n) * tokens - 3
+        poison_allocator(2 * m * n, "cuda")
+        if kind in A8_KINDS:
+            y = streamed(functools.partial(a8.linear_quantized, x[:m], scales[:m], w, bias), name, pair)
+        else:
+            y = streamed(functools.partial(linear, x[:m], w, bias), name, pair)
+        if y is None:
+            continue
+        results += 1
+        if kind in A8_KINDS:
+            assert_linear_a8(y, q[:m], scales[:m], plain, dtype, bias)
+        else:
+            assert_linear(y, x[:m], plain, bias)
+    assert results >= 8
 
 
 @pytest.mark.parametrize("loop", ["wgmma"], indirect=True)

@@ -5,11 +5,12 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import qops
-from qops.backends import cpu, cpu_kernel, experts_reference
+from qops.backends import cpu, cpu_kernel, cuda, experts_reference
 from qops.backends.experts_block import Block
 from qops.scheme import FLOAT_DTYPES
 from tests.backends.test_backends import FLOAT32_AS, ON_CPU, ON_GPU, backend, gpu_kernels  # noqa: F401
@@ -134,6 +135,20 @@ def test_a_cuda_graph_follows_new_routing_with_the_bits_of_an_eager_call(backend
         y.fill_(torch.nan)
         graph.replay()
         assert torch.equal(y, check(backend, case))
+
+
+@gpu_kernels
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("tokens", [1, 8, 9, 300])
+def test_each_tile_on_rows_that_the_gemm_gathers_and_may_sort(backend, tokens, routing):
+    """An odd number of blocks leaves the last stage half empty, and x's neighbours there are not finite."""
+    case = random_case("int4_g128", tokens, 6, 4, 576, 320, device="cuda", routing=routing)
+    case = replace(case, x=F.pad(case.x, (8, 64), value=torch.nan)[:, 8:-64])
+    for tile in cuda.tile_names(backend.name) if backend.name in cuda.LOOPS else ():
+        if tile.split("x")[1] in ("32", "128", "256"):
+            with cuda.tuning(cuda.tile_names(backend.name).index(tile)):
+                check(backend, case)
+    check(backend, case)
 
 
 def test_while_a_graph_is_captured_the_reference_reads_no_routing(monkeypatch):

@@ -82,6 +82,7 @@ def test_every_tile(loop, kind, dtype):
         tokens = int(name.partition("x")[0])
         plans = [{"split": 1, "pair": 1}] + [{"split": 2}] * may_split
         plans += [{"pair": 2}] * (loop == "wgmma" and tokens >= 64)
+        plans += [{"split": 3, "mail": 1}] * (loop == "wgmma")
         for plan, m in itertools.product(plans, (tokens - 3, 2 * tokens + 1)):
             with cuda.tuning(tile, **plan):
                 check(plain, w, m, dtype, with_bias=m > tokens)

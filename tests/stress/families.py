@@ -39,8 +39,8 @@ def gate(m):
     return lambda: linear_many(*arguments, "silu")[0]
 
 
-def experts(loop, kind, tokens, routing, options="default"):
-    case = random_case(kind, tokens, 12, 3, 328, 200, BF16, "cuda", routing, **OPTIONS[options])
+def experts(loop, kind, tokens, routing, options="default", size=328):
+    case = random_case(kind, tokens, 12, 3, size, 200 if size % 64 else 192, BF16, "cuda", routing, **OPTIONS[options])
 
     def call():
         with qops.backend(loop):
@@ -54,6 +54,9 @@ def blocks_of_experts(loop):
         f"{loop}, experts for one token": experts(loop, "int4_g128", 1, "uniform"),
         f"{loop}, empty experts": experts(loop, "mxfp4", 40, "skewed", "gpt_oss"),
         f"{loop}, every token on one expert": experts(loop, "int4_act_order", 300, "one_expert", "llama4"),
+        f"{loop}, few rows read in place": experts(loop, "int4_g128", 5, "strays", size=320),
+        f"{loop}, more rows read in place": experts(loop, "int4_g128", 70, "skewed", size=320),
+        f"{loop}, many rows read in place": experts(loop, "int4_g128", 500, "one_expert", size=320),
         f"{loop}, ids without an expert": experts(loop, "int8_g32", 150, "strays", "relu2"),
     }
 
@@ -101,6 +104,10 @@ def families():
         "wgmma, with a tail": gemm(
             "wgmma", "int4_other_scales", 130, 840, 1024, tile="128x192x128", channel_tiles=3
         ),
+        "wgmma, a split by mail": gemm(
+            "wgmma", "int4_g128", 100, 520, 2048, tile="128x128x128", split=4, pair=2, mail=1
+        ),
+        "wgmma, stream-K": gemm("wgmma", "int4_g128", 500, 2304, 640, tile="64x192x128", split=1, mail=1),
         "wgmma, gate": gate(20),
         "wgmma, int8": gemm("wgmma", "qqq_g128", 70, 200, 2048),
         "wgmma, fp8": gemm("wgmma", "a8_fp8_g128", 130, 200, 1024, tile="128x128x128"),

@@ -38,9 +38,8 @@ def with_any_plan(run, tile, rng):
     """Calls `run` on a tile with random settings, drawing again until they fit."""
     for _ in range(20):
         split, head = rng.choice([1, rng.randint(2, 8)]), rng.choice([-1, rng.randint(1, 6)])
-        with cuda.tuning(
-            tile, split, stages=rng.choice([-1, 2, 3, 5]), pair=rng.choice([1, 2]), channel_tiles=head
-        ):
+        stages, pair, mail = rng.choice([-1, 2, 3, 5]), rng.choice([1, 2]), rng.choice([0, 1])
+        with cuda.tuning(tile, split, stages, pair=pair, channel_tiles=head, mail=mail):
             try:
                 return run()
             except ValueError as error:

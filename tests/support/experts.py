@@ -74,11 +74,8 @@ class Case:
             w, size = exact_terms(plain)
             result, norm = inputs @ w.T + bias, (inputs.square() @ size.square().T).sqrt()
             error = (4 * u + 2**-23 * w.shape[1] ** 0.5) * norm + 2 * u * (result.abs() + abs(bias))
-            return (
-                result,
-                error + floor * inputs.abs().sum(1, keepdim=True),
-                size,
-            )  # a weight may be subnormal
+            # A weight may be subnormal, and so may the result, which each slot rounds for itself.
+            return result, error + floor * (inputs.abs().sum(1, keepdim=True) + 0.5), size
 
         y, bound = torch.zeros_like(x), torch.zeros_like(x)
         for e in sorted(set(ids.flatten().tolist()) & set(range(len(self.down)))):

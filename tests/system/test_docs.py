@@ -157,6 +157,9 @@ class Given(dict):
     def prompt(self):
         return torch.randint(256, (1, 5), device=self.device)
 
+    def batches(self):
+        return list(torch.randint(256, (2, 1, 128)))
+
     def layer(self):
         qops.quantize_(layer := nn.Linear(256, 64, dtype=torch.bfloat16), qops.qqq_w4a8())
         return layer

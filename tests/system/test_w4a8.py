@@ -220,7 +220,8 @@ def test_layers_that_share_an_input_quantize_it_once(device, mode):
         torch.testing.assert_close(got, model(x.clone()), rtol=0, atol=0)
     assert code.count("= torch.ops.qops.quantize_tokens.default(") == 1 + (mode == "write")
     assert code.count("= torch.ops._qops.linear_many.default(") == 1
-    assert code.count("= torch.ops.qops.linear_a8.default(") == (mode == "write")
+    namespace = "_qops" if device == "cuda" else "qops"  # a GPU's graph calls the twin without autograd
+    assert code.count(f"= torch.ops.{namespace}.linear_a8.default(") == (mode == "write")
 
 
 @torch.no_grad()

@@ -22,7 +22,8 @@ class ChannelPair {
   ChannelPair() = default;
 
   QOPS_DEVICE ChannelPair(const Gemm& g, int channel, float result_scale, int expert = 0)
-      : channel_(channel) {
+      : channel_(channel), scale_{result_scale, result_scale}, bias_{} {
+    if (!g.out.has_channel_tables()) return;
     const int first = expert * g.n + min(channel, g.n - 1), second = expert * g.n + min(channel + 1, g.n - 1);
     scale_ = {element_or(1, g.out.channel_scales, first) * result_scale,
               element_or(1, g.out.channel_scales, second) * result_scale};
@@ -107,6 +108,7 @@ class Epilogue {
  public:
   // Call this before the main loop, and the constructor after it: the loop has no registers to spare.
   QOPS_DEVICE static void prefetch(const Gemm* parts, const Region<Config>& region) {
+    if (Config::kIsGrouped && !parts->out.has_channel_tables()) return;
     if (threadIdx.x < kTile.channels()) {
       const Place place = region.panel(threadIdx.x / Config::kPanelChannels);
       const Gemm& g = parts[place.part];
@@ -211,6 +213,10 @@ class Epilogue {
     uint16_t* const place =
         static_cast<uint16_t*>(g_.out.y) + first + int64_t{token} * g_.n + s * kTile.warps_n * kStripChannels;
     ptx::store_if(token < own_tokens_ && pairs_[s].channel() < g_.n, place, word);
+  }
+
+  QOPS_DEVICE void store_all(const auto& sums) const {
+    for_each_word(sums, [&](int s, int token, uint32_t word) { store_word(s, token, word); });
   }
 
  private:

@@ -1,4 +1,4 @@
-// Adds up the partial sums of warps that shared the k of one tile, within a CTA or across a cluster.
+// Adds up the partial sums of warps that shared the k of one tile, within a CTA or across several.
 //
 // Awkward outputs pass through here even when there is nothing to add, to get a loop that is not unrolled.
 //
@@ -17,7 +17,7 @@ namespace qops {
 struct Alone {
   static constexpr int rank = 0, split = 1;
   QOPS_DEVICE void send(int, void*, uint4) const {}
-  QOPS_DEVICE void receive(int) const {}
+  QOPS_DEVICE void receive(int, int) const {}
 };
 
 // The seat whose results a lane finishes, in a layout with twins. Only an inbox lets it pick its own.
@@ -66,7 +66,7 @@ QOPS_DEVICE void reduce_and_store(const Quad (&sums)[kStrips][kQuads], char* inb
         const int slot = min(slot_at(first, i / kTile.strips), owned - 1), s = i % kTile.strips;
         const Quad v = twin_in_inbox[slot * slot_pitch + source * kSourcePitch + s * kStripPitch];
         Quad& total = totals[i / kTile.strips][s];
-        total = {total.x + v.x, total.y + v.y, total.z + v.z, total.w + v.w};
+        total = plus(total, v);
       }
     }
   };
@@ -77,7 +77,7 @@ QOPS_DEVICE void reduce_and_store(const Quad (&sums)[kStrips][kQuads], char* inb
   };
   load_scales(seat.warp_k);
   ptx::sync_threads<kTile.warps() * 32>();
-  exchange.receive(owned * (split - 1) * kTile.warps_k * kSourcePitch * sizeof(Quad));
+  exchange.receive(owned, kTile.warps_k * kSourcePitch * sizeof(Quad));
 
   if (epilogue.is_plain()) {
 #pragma unroll 1

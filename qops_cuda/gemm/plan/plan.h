@@ -41,6 +41,7 @@ struct Workload {
 struct Tuning {
   int tile = -1, split = -1, stages = -1, prefetch = -1, pair = -1;
   int channel_tiles = -1;  // at most; a tail takes the rest. 0 sets no limit
+  int mail = -1;
 
   bool operator==(const Tuning&) const = default;
 };
@@ -49,6 +50,7 @@ struct Plan {
   int tile;   // index into the loop's list of tiles
   int split;  // CTAs that share the k of one tile of y
   int pair;   // 2 if neighbours along n share their loads of x, else 1
+  int mail;   // 1 if sums go through L2: those of a split, or without one, those of stream-K
 
   int stages;    // of the pipeline
   int prefetch;  // inputs whose weights a CTA pulls into L2 while the previous kernel is still running
@@ -59,15 +61,21 @@ struct Plan {
   int tokens;                      // in each tile: m is shared out evenly, and may leave them part empty
   int clusters;                    // groups of `split` CTAs; fewer than the tiles if they are persistent
   int cuts[kMaxSplit + 1];         // where each CTA of such a group starts in k: always at a whole stage
-  bool reduces;                    // sums leave through reduce.cuh, and not straight from their registers
+  // Stream-K. The steps along k of all but the first `whole_tiles` make one row, and each pair or lone CTA
+  // takes a `share` of it. That is 0 where all tiles are whole.
+  int whole_tiles, streamed_steps, share;
+  int mailbox_bytes;  // for each CTA
+  bool reduces;       // sums leave through reduce.cuh, and not straight from their registers
   // Shared memory, in bytes. The ring of stages starts at 0, and an inbox that does too reuses it. Results
   // that are not reduced are staged in the same place.
-  int inbox, barriers, shared_bytes;
+  int inbox, short_list, barriers, shared_bytes;
+
+  constexpr int cluster_split() const { return mail ? 1 : split; }
 };
 
 // Tiles run in waves, and a last wave that is part empty takes as long as a full one. So the Hopper loop may
 // stop after its full waves, and leave the other channels to a second launch with smaller pieces of work.
-// That evens out the load as stream-K does, but with no workspace and no lock.
+// That costs a launch where stream-K costs partial sums, and keeps each sum in one CTA.
 struct Schedule {
   Plan head;
   std::optional<Plan> tail;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <span>
 
 #include "gemm/plan/tiles.h"
@@ -9,6 +10,7 @@
 namespace qops {
 
 // clang-format off
+// In the order of their tokens.
 //   tokens, strips, warps_n, warps_k, step, batch, resident
 inline constexpr std::array kWgmmaTiles = std::to_array<Tile>({
     {  8, 1,  4, 2, 256,  0, 2},
@@ -16,16 +18,45 @@ inline constexpr std::array kWgmmaTiles = std::to_array<Tile>({
     { 16, 1,  4, 2, 128, 64, 2},
     { 16, 1,  8, 1, 128, 64, 2},
     { 16, 2,  8, 1, 128, 64, 1},
+    { 24, 1,  4, 2, 128, 64, 2},
+    { 24, 1,  8, 1, 128, 64, 2},
+    { 24, 2,  8, 1, 128, 64, 1},
     { 32, 1,  4, 2, 128, 64, 2},
     { 32, 1,  8, 1, 128, 64, 2},
     { 32, 1, 12, 1, 128, 64, 1},
     { 32, 2,  8, 1, 128, 64, 1},
+    { 48, 1,  4, 2, 128, 64, 2},
+    { 48, 1,  8, 1, 128, 64, 2},
+    { 48, 1, 12, 1, 128, 64, 1},
+    { 48, 2,  8, 1, 128, 64, 1},
+    { 64, 1,  4, 2, 128, 64, 1},
     { 64, 1,  8, 1, 128, 64, 2},
     { 64, 1, 12, 1, 128, 64, 1},
     { 64, 2,  8, 1, 128, 64, 1},
+    { 80, 1,  8, 1, 128, 64, 1},
+    { 80, 1, 12, 1, 128, 64, 1},
+    { 80, 2,  8, 1, 128, 64, 1},
+    { 96, 1,  8, 1, 128, 64, 1},
+    { 96, 1, 12, 1, 128, 64, 1},
+    { 96, 2,  8, 1, 128, 64, 1},
+    {112, 1,  8, 1, 128, 64, 1},
+    {112, 1, 12, 1, 128, 64, 1},
+    {112, 2,  8, 1, 128, 64, 1},
     {128, 1,  8, 1, 128, 64, 1},
     {128, 1, 12, 1, 128, 64, 1},
     {128, 2,  8, 1, 128, 64, 1},
+    {144, 1,  8, 1,  64, 32, 1},
+    {144, 1, 12, 1,  64, 32, 1},
+    {144, 2,  8, 1,  64, 32, 1},
+    {160, 1,  8, 1,  64, 32, 1},
+    {160, 1, 12, 1,  64, 32, 1},
+    {160, 2,  8, 1,  64, 32, 1},
+    {176, 1,  8, 1,  64, 32, 1},
+    {176, 1, 12, 1,  64, 32, 1},
+    {192, 1,  8, 1,  64, 32, 1},
+    {192, 1, 12, 1,  64, 32, 1},
+    {208, 1,  8, 1,  64, 32, 1},
+    {224, 1,  8, 1,  64, 32, 1},
     {256, 1,  8, 1,  64, 32, 1},
 });
 inline constexpr std::array kMmaTiles = std::to_array<Tile>({
@@ -75,18 +106,30 @@ constexpr bool is_compiled_for_marlin(Loop loop, Format format, Tile tile) {
   return is_common || tile.tokens > 32 || (tile.tokens == 32 && tile.warps_n < 12);
 }
 
-// Experts get a small, a middling and a tall tile, since each also serves fewer tokens. All have room for a
-// gate.
+// Experts get few tiles, since each also serves fewer tokens. All have room for a gate.
 constexpr bool is_compiled_for_experts(Loop loop, FormatInfo f, Tile tile) {
   if (f.is_marlin() || f.x_bytes == 1 || tile.strips == 1) return false;
-  const int tall = loop == Loop::kWgmma && f.bits == 4 && !f.is_wide() ? 128 : 64;
-  return tile.tokens == 8 || tile.tokens == 32 || (tile.tokens == tall && tile.warps_k == 1);
+  if (tile.tokens == 8 || tile.tokens == 32) return true;
+  if (loop == Loop::kMma || f.bits == 8 || f.is_wide()) return tile.tokens == 64 && tile.warps_k == 1;
+  return tile.tokens == 96 || tile.tokens == 128 || tile.tokens == 160;
+}
+
+// Each kernel takes a second to compile. So only the commonest format gets every step of tokens on Hopper,
+// most others get one between two powers of two, and the rare ones none.
+constexpr bool has_step(Format format, Tile tile) {
+  const FormatInfo f = info(format);
+  if (format == Format::kInt4) return true;
+  if (tile.warps_k > 1 && tile.tokens > 32) return false;
+  if (std::has_single_bit(unsigned(tile.tokens))) return true;
+  const bool is_rare = f.is_wide() || (f.is_marlin() && format != Format::kMarlinInt4);
+  return !is_rare && (tile.tokens == 48 || tile.tokens == 96 || tile.tokens == 192);
 }
 
 constexpr bool is_compiled(Loop loop, Format format, int index, bool grouped = false) {
   const FormatInfo f = info(format);
   const Tile tile = tile_for(loop, format, index);
   if (grouped) return is_compiled_for_experts(loop, f, tile);
+  if (loop == Loop::kWgmma && !has_step(format, tile)) return false;
   if (f.is_marlin()) return is_compiled_for_marlin(loop, format, tile);
   if (f.scales_sums) {  // these hold two sets of sums, and take their tokens in two halves
     return loop == Loop::kWgmma && tile.batch > 0 && tile.strips == 1 &&

@@ -28,7 +28,7 @@ struct Tile {
   constexpr bool is_tall() const { return tokens > 32; }
   // An expert seldom fills a tile, so the Hopper loop loads, multiplies and stores only whole grains of
   // tokens.
-  constexpr int grain() const { return is_tall() ? 32 : std::max(tokens / 2, 8); }
+  constexpr int grain() const { return tokens == 8 ? 8 : tokens <= 96 ? 16 : 32; }
 };
 
 // Byte offsets within a pipeline stage, which starts with x:
@@ -61,10 +61,14 @@ constexpr int inbox_bytes(Tile tile, int split) {
 // Shared memory for a tile of 16-bit results: see staging.cuh.
 constexpr int staging_bytes(Tile tile) { return tile.tokens * tile.channels() * 2; }
 
+// Up to this many of an expert's tokens leave straight from their registers, which writes no padding.
+constexpr int kUnstagedTokens = 48;
+
 constexpr int kWgmmaSharedBytes = 227 * 1024;
 constexpr int kWgmmaMaxStages = 16;
-constexpr int kWgmmaBarrierBytes = (2 * kWgmmaMaxStages + 1) * 8;
+constexpr int kWgmmaBarrierBytes = (4 * kWgmmaMaxStages + 2) * 8;
 constexpr int kMaxSplit = 8;  // the largest portable cluster
+constexpr int kMailFlagBytes = 128;
 
 // The least that any GPU from sm_80 on gives a CTA.
 constexpr int kMmaSharedBytes = 99 * 1024;
