@@ -22,7 +22,7 @@ class Gatherer {
   }
 
   // The stage starts at input k. Past the last input it gets zeros. Eight lanes cover 128 bytes of a row.
-  QOPS_DEVICE void copy(char* stage, int k) const {
+  QOPS_DEVICE void operator()(char* stage, int k) const {
     const char* const column = g_.x + (k * 2 + lane_ % 8 * 16);
 #pragma unroll
     for (int row = 0; row < std::min(kBlocks * 32, kTile.tokens); row += 4) {

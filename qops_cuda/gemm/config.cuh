@@ -35,7 +35,7 @@ struct Config {
   static constexpr int kRowInputs = kRowBytes / kInfo.x_bytes;
 
   static constexpr bool kHasParts = kLoop == Loop::kWgmma;
-  static constexpr bool kMayStream = kLoop == Loop::kWgmma && !kIsGrouped && kTile.warps_k == 1;
+  static constexpr bool kMayStream = kLoop == Loop::kWgmma && !kIsGrouped && may_stream(kTile, kInfo);
   static constexpr int kPanels = kHasParts ? kTile.panels() : 1, kPanelChannels = kTile.channels() / kPanels;
   static constexpr bool kMayGate = kPanels == 2 && !kInfo.is_marlin();
   static constexpr int kPanelEntries = ceil_div(kTile.inputs(), kInfo.group_inputs) * kPanelChannels;

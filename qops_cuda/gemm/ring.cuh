@@ -45,6 +45,7 @@ class Ring {
     const uint32_t own = barriers_.empty[0].address();
     const uint32_t empties = ptx::keep(plan_.pair == 2 ? ptx::in_cta(lane % 2, own) : own);
     return [empties, tells = lane < plan_.pair](int index) {
+      __syncwarp();  // those lanes speak for the others' reads too
       if (tells && index >= 0) ptx::arrive_at(empties + index * sizeof(ptx::Barrier));
     };
   }

@@ -43,7 +43,8 @@ constexpr Registers registers_of(Tile tile, FormatInfo format, bool has_spare) {
 
 template <class Config>
 constexpr Registers kRegisters =
-    registers_of(Config::kTile, Config::kInfo, Config::kIsGrouped || Config::kMayStream);
+    registers_of(Config::kTile, Config::kInfo,
+                 Config::kIsGrouped || Config::kMayStream || Config::kInfo.scales_x_groups());
 
 // The grid is (CTAs along the tiles, split), or see `first_turn`. A cluster is a pair along x, or a split
 // along y.
@@ -71,6 +72,11 @@ struct Cta {
   }
 
   QOPS_DEVICE bool gathers() const { return Config::kIsGrouped && groups.sources; }
+
+  // Threads that copy into each stage, beside the producer.
+  QOPS_DEVICE int copiers() const {
+    return Config::kInfo.scales_x_groups() ? 32 : gathers() * kSpareWarps * 32;
+  }
 
   // Only the first GEMM gathers. The second starts after it has waited, and so need not wait for the ids.
   QOPS_DEVICE void sort() const {
@@ -152,22 +158,33 @@ struct Cta {
     for (int i = 0; plan.pair == 2 && i < plan.stages; ++i, ring.advance()) ring.wait_until_empty();
   }
 
-  // The warps after the producer's gather x for experts, and one of them posts the mail of stream-K.
+  // For a copier. `prepare(region)` gives the function that copies its share of a stage at input k.
+  QOPS_DEVICE void copy_into_stages(auto prepare) const {
+    Ring ring(shared, barriers, plan);
+    for_each_turn([&](int, InputRange range, const Region<Config>& region) {
+      const auto copy = prepare(region);
+#pragma unroll 1
+      for (int k = range.begin; k < range.end; k += kTile.inputs(), ring.advance()) {
+        copy(ring.wait_until_empty(), k);
+        ring.full().arrive_after_copies();
+      }
+    });
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+  }
+
+  // The warps after the producer's copy what TMA cannot, or one of them posts the mail of stream-K.
   QOPS_DEVICE void assist(int warp) const {
     if constexpr (Config::kIsGrouped) {
       if (!gathers()) return;
-      Ring ring(shared, barriers, plan);
-      for_each_turn([&](int, InputRange range, const Region<Config>& region) {
-        const Gatherer<Config, kSpareWarps> gatherer(g, scheduler.sources() + region.token, region.tokens(),
-                                                     warp);
-#pragma unroll 1
-        for (int k = range.begin; k < range.end; k += kTile.inputs(), ring.advance()) {
-          gatherer.copy(ring.wait_until_empty(), k);
-          ring.full().arrive_after_copies();
-        }
+      copy_into_stages([&](const Region<Config>& region) {
+        return Gatherer<Config, kSpareWarps>(g, scheduler.sources() + region.token, region.tokens(), warp);
       });
-      ptx::commit_copies();
-      ptx::wait_for_copies<0>();
+    } else if constexpr (Config::kInfo.scales_x_groups()) {
+      if (warp > 0) return;
+      copy_into_stages([&](const Region<Config>& region) {
+        return [&, token = region.token](char* stage, int k) { copy_x_scales<Config>(stage, g, token, k); };
+      });
     } else if constexpr (Config::kMayStream) {
       if (plan.share && warp == 0 && stint_at<Config>(plan.whole_tiles + blockIdx.x, plan).hands_over)
         Relay<Config>::post({all, plan, int(blockIdx.x)});
@@ -201,10 +218,10 @@ struct Cta {
     }
     Epilogue<Config>::prefetch(all.parts, region);
     typename Config::template SumsOf<kTokens / 8> sums = {};
-    multiply(sums, range, ring, seat, region.token);
+    multiply(sums, range, ring, seat);
     if constexpr (Config::kMayStream) {
-      const Stint stint =
-          stint_at<Config>(ptx::uniform(turn), plan);  // anew, to spare the loop its registers
+      // Anew, to spare the loop its registers.
+      const Stint stint = stint_at<Config>(ptx::uniform(turn), plan);
       if (stint.hands_over) return Relay<Config>::hand_over(sums, {all, plan, int(blockIdx.x)});
 #pragma unroll 1
       for (int back = stint.takes_over; back > 0; --back) Relay<Config>::take_over(sums, ring);
@@ -234,20 +251,17 @@ struct Cta {
   }
 
   template <class Sums>
-  QOPS_DEVICE void multiply(Sums& sums, InputRange range, Ring& ring, Seat<kTile> seat, int token) const {
+  QOPS_DEVICE void multiply(Sums& sums, InputRange range, Ring& ring, Seat<kTile> seat) const {
     const auto release = ring.releaser(seat.lane);
 
     // TMA packs the rows of x without padding. The rows that an MMA reads past the last token reach only sums
     // that are never stored.
     std::conditional_t<kTile.batch == 0, MmaStep<Config>, WgmmaStep<Config>> step(g, seat, plan.tokens);
     int in_flight = -1;
-    auto take_stage = [&](int k) {
+    auto take_stage = [&] {
       const char* const stage = ring.wait_until_full();
-      if constexpr (kTile.batch == 0) {
+      if constexpr (kTile.batch == 0 || Config::kInfo.scales_sums) {
         step.multiply(sums, stage);
-        release(ring.index());
-      } else if constexpr (Config::kInfo.scales_sums) {
-        step.multiply(sums, stage, XScales(g, token + seat.first_token()), k);
         release(ring.index());
       } else {
         step.start(sums, stage, [&] { release(in_flight); });
@@ -260,14 +274,13 @@ struct Cta {
       // width.
       ptx::pin(sums);
       const int begin = kMayReduce ? range.begin : 0;
-      take_stage(begin), ring.advance();
+      take_stage(), ring.advance();
 #pragma unroll 1
       for (int k = begin + kTile.inputs(); k < ptx::uniform(range.end); k += kTile.inputs(), ring.advance())
-        take_stage(k);
+        take_stage();
     } else {
 #pragma unroll 1
-      for (int left = range.end - range.begin; left > 0; left -= kTile.inputs(), ring.advance())
-        take_stage(range.end - left);
+      for (int left = range.end - range.begin; left > 0; left -= kTile.inputs(), ring.advance()) take_stage();
     }
     if constexpr (kTile.batch > 0) step.finish(sums);
     release(in_flight);
@@ -315,7 +328,7 @@ __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resi
     }
 #pragma unroll 1
     for (int stage = warp; stage < plan.stages; stage += kShares.threads / 32) {
-      barriers.full[stage].init(1 + cta.gathers() * cta.kSpareWarps * 32);
+      barriers.full[stage].init(1 + cta.copiers());
       barriers.empty[stage].init(kTile.warps() * plan.pair);
     }
     ptx::publish_barriers();

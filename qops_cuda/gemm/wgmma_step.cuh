@@ -2,28 +2,11 @@
 #pragma once
 
 #include "gemm/layouts/weights.cuh"
+#include "gemm/x_scales.cuh"
 #include "ptx/ptx_hopper.cuh"
 #include "ptx/ptx_wgmma.cuh"
 
 namespace qops {
-
-// A lane's view of `Gemm::x_scales`. They are few, and come through L1.
-class XScales {
- public:
-  // `token` is the lane's first.
-  QOPS_DEVICE XScales(const Gemm& g, int token) : g_(g), token_(token) {}
-
-  // Of the lane's two tokens in a quad, for the group of input k. Past either end, any scale will do.
-  QOPS_DEVICE float2 load(int quad, int k) const {
-    const float* const column = g_.x_scales + min(unsigned(k) / kRowBytes, g_.x_groups - 1u);
-    auto of = [&](int token) { return column[int64_t{min(token, g_.m - 1)} * g_.x_groups]; };
-    return {of(token_ + quad * 8), of(token_ + quad * 8 + 1)};
-  }
-
- private:
-  const Gemm& g_;
-  int token_;
-};
 
 template <class Config>
 class WgmmaStep {
@@ -64,8 +47,7 @@ class WgmmaStep {
 
   // A whole step for a format that scales sums. A batch is a group, whose own sums are scaled and then added.
   // The tokens go in two halves, so that the tensor cores work on one while that happens to the other.
-  // The stage starts at input k.
-  QOPS_DEVICE void multiply(Sums& sums, const char* stage, XScales x_scales, int k) {
+  QOPS_DEVICE void multiply(Sums& sums, const char* stage) {
     constexpr int kHalves = kTile.step / kTile.batch * 2, kQuads = kTile.quads() / 2;
     const uint64_t x = open(stage);
     typename Config::MmaQuad halves[2][1][kQuads];
@@ -84,9 +66,10 @@ class WgmmaStep {
         float2 by_token[kQuads];
 #pragma unroll
         for (int quad = 0; quad < kQuads; ++quad) {
-          const int first = k + seat_.warp_k * kTile.step + (group - 1) * kTile.batch;
+          const int in_stage = seat_.warp_k * kHalves / 2 + group - 1,
+                    token = (half * kQuads + quad) * 8 + seat_.first_token();
           by_token[quad] =
-              Config::kInfo.scales_x_groups() ? x_scales.load(half * kQuads + quad, first) : float2{1, 1};
+              Config::kInfo.scales_x_groups() ? x_scales_at<Config>(stage, in_stage, token) : float2{1, 1};
         }
         i <= kHalves ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
         add_scaled(sums[0] + half * kQuads, halves[half][0], scales[(group - 1) % 2], by_token);

@@ -9,8 +9,9 @@
 namespace qops::lora {
 namespace {
 
-template <class T, int kRows, bool kAddressed>
+template <class T, int kRows, Source kSource>
 QOPS_DEVICE void run_jobs(const Problem& p, const Plan& plan, const Addresses& at) {
+  constexpr bool kAddressed = kSource != Source::kStacks;
   __shared__ JobList<kRows> list;
   __shared__ ptx::Barrier inbox_full;
   char* const shared = ptx::shared_memory();
@@ -49,7 +50,7 @@ QOPS_DEVICE void run_jobs(const Problem& p, const Plan& plan, const Addresses& a
       const Entry entry = kAddressed ? read_entry<true>(out, at, job.slot) : Entry{};
       const Factors factors =
           kAddressed ? factors_at(p, at, entry) : Factors{out.a[job.slot], out.b[job.slot]};
-      Task<T, kRows, kRanks, kAddressed> task(p, at, job, factors, next % parts, parts, ring, v);
+      Task<T, kRows, kRanks, kSource> task(p, at, job, factors, next % parts, parts, ring, v);
       bool confirmed;
       if constexpr (kAddressed) {  // a stale address may steer a prefetch, but not even a load
         if (guessing) task.prefetch();
@@ -76,36 +77,41 @@ QOPS_DEVICE void run_jobs(const Problem& p, const Plan& plan, const Addresses& a
 
 // The grid is (teams * windows, members of a team, outputs). Long jobs need more than half the
 // registers, which costs nothing: the ranks that get long jobs need more than half the shared memory too.
-template <class T, int kRows, bool kAddressed>
+template <class T, int kRows, Source kSource>
 __global__ void __launch_bounds__(kThreads, kRows == kLongJob ? 1 : 2)
     fused(const __grid_constant__ Problem p, const __grid_constant__ Plan plan,
           const __grid_constant__ Addresses at) {
 #if __CUDA_ARCH__ != 900
   if constexpr (kRows == kShortJob)  // no other GPU is given long jobs
 #endif
-    run_jobs<T, kRows, kAddressed>(p, plan, at);
+    run_jobs<T, kRows, kSource>(p, plan, at);
 }
 
-template <class T, bool kAddressed>
+template <class T, Source kSource>
 void launch_as(const Problem& p, const Addresses& at, const Plan& plan, bool on_hopper, Queue queue) {
   constexpr int kHopper = kHopperSharedBytes - kStaticSharedBytes;
   constexpr int kAnyGpu = kPortableSharedBytes - kStaticSharedBytes;
   static_assert(sizeof(JobList<kLongJob>) + sizeof(ptx::Barrier) <= kStaticSharedBytes);
   const Shape shape{dim3(plan.teams * ceil_div(p.m, kWindow), plan.cluster, p.output_count), kThreads,
                     plan.shared_bytes, plan.cluster};
-  if (plan.rows == kLongJob)
-    return launch<fused<T, kLongJob, kAddressed>, kHopper>(shape, queue, p, plan, at);
-  on_hopper ? launch<fused<T, kShortJob, kAddressed>, kHopper>(shape, queue, p, plan, at)
-            : launch<fused<T, kShortJob, kAddressed>, kAnyGpu>(shape, queue, p, plan, at);
+  if (plan.rows == kLongJob) return launch<fused<T, kLongJob, kSource>, kHopper>(shape, queue, p, plan, at);
+  on_hopper ? launch<fused<T, kShortJob, kSource>, kHopper>(shape, queue, p, plan, at)
+            : launch<fused<T, kShortJob, kSource>, kAnyGpu>(shape, queue, p, plan, at);
+}
+
+template <class T>
+auto launcher_for(const Addresses* at) {
+  if (!at) return launch_as<T, Source::kStacks>;
+  const bool is_sgmv = at->a && at->b && !at->a_turned && at->b_turned;
+  return is_sgmv ? launch_as<T, Source::kSgmv> : launch_as<T, Source::kAddresses>;
 }
 
 }  // namespace
 
 void launch_fused(const Problem& p, const Addresses* addresses, const Plan& plan, bool on_hopper,
                   Queue queue) {
-  const bool is_half = p.type == Element::kHalf;
-  const auto chosen = addresses ? (is_half ? launch_as<half, true> : launch_as<bfloat16, true>)
-                                : (is_half ? launch_as<half, false> : launch_as<bfloat16, false>);
+  const auto chosen =
+      p.type == Element::kHalf ? launcher_for<half>(addresses) : launcher_for<bfloat16>(addresses);
   chosen(p, addresses ? *addresses : Addresses{}, plan, on_hopper, queue);
 }
 

@@ -55,6 +55,10 @@ struct Addresses {
   bool a_turned, b_turned;  // [inputs, ranks] and [ranks, channels]
 };
 
+// How a kernel finds its factors. The commonest call at addresses has one of its own, which need not ask
+// which factors there are or how they lie: it has both, and only B is turned.
+enum class Source { kStacks, kAddresses, kSgmv };
+
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kWindow = kThreads;               // rows that a CTA routes, one for each thread
 constexpr int kShortJob = 16, kLongJob = 64;    // the most rows in a job, for decode and for prefill

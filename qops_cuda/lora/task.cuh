@@ -58,8 +58,9 @@ struct Swizzled {
   static QOPS_DEVICE int own_vector(unsigned thread) { return thread % kVectors; }
 };
 
-template <class T, int kRows, int kRanks, bool kAddressed>
+template <class T, int kRows, int kRanks, Source kSource>
 class Task {
+  static constexpr bool kAddressed = kSource != Source::kStacks, kAsks = kSource == Source::kAddresses;
   static constexpr int kWidth = stage_width(kRows, kRanks);
   static constexpr int kStrip = 32;  // channels that a warp expands at once
   using Wide = Swizzled<kWidth>;
@@ -115,10 +116,10 @@ class Task {
   }
 
  private:
-  QOPS_DEVICE bool shrinks() const { return !kAddressed || at_.a; }
-  QOPS_DEVICE bool expands() const { return !kAddressed || at_.b; }
-  QOPS_DEVICE bool a_turned() const { return kAddressed && at_.a_turned; }
-  QOPS_DEVICE bool b_turned() const { return kAddressed && at_.b_turned; }
+  QOPS_DEVICE bool shrinks() const { return !kAsks || at_.a; }
+  QOPS_DEVICE bool expands() const { return !kAsks || at_.b; }
+  QOPS_DEVICE bool a_turned() const { return kAsks && at_.a_turned; }
+  QOPS_DEVICE bool b_turned() const { return kAsks ? at_.b_turned : kAddressed; }
   QOPS_DEVICE unsigned warp() const { return thread_ / 32; }
   QOPS_DEVICE unsigned lane() const { return thread_ % 32; }
   static QOPS_DEVICE uint32_t pack(float low, float high) { return bits_of(round_pair<T>({low, high})); }

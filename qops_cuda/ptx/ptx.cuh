@@ -153,6 +153,11 @@ QOPS_DEVICE void copy_16_bytes_if(bool wanted, void* shared, const void* global)
                : "memory");
 }
 
+QOPS_DEVICE void copy_4_bytes(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
 // With `zeros` it reads nothing.
 QOPS_DEVICE void copy_16_bytes_or_zeros(bool zeros, void* shared, const void* global) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(

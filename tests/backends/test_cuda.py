@@ -84,6 +84,14 @@ def test_every_kernel_for_tokens_scaled_in_groups(loop, kind, dtype, n):
         assert_linear_a8(y, q[:m], scales[:m], plain, dtype)
 
 
+def test_tokens_scaled_in_groups_over_more_tiles_than_run_at_once(loop):
+    plain = random_plain("w8a8_fp8_g128", 4160, 640, torch.bfloat16, "cuda")
+    w, q = pack(plain, torch.bfloat16), random_tokens(plain, 1100)[0]
+    scales = torch.rand(1100, 5, device="cuda") / 128
+    y = torch.ops.qops.linear_a8(pack_tokens(q), scales, w.extent, w.codes, w.scales, None, w.weight_type, None)
+    assert_linear_a8(y, q, scales, plain, torch.bfloat16)
+
+
 def test_a_green_context_stays_current(loop):
     if not getattr(getattr(torch.cuda, "green_contexts", None), "SUPPORTED", False):
         pytest.skip("this PyTorch has no green contexts")

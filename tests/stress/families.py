@@ -21,14 +21,16 @@ BF16 = torch.bfloat16
 
 
 def gemm(loop, kind, m, n, k, **plan):
-    w = pack(random_plain(kind, n, k, BF16, "cuda"), BF16)
+    plain = random_plain(kind, n, k, BF16, "cuda")
+    w = pack(plain, BF16)
     x, bias = (torch.randn(shape, dtype=BF16, device="cuda") for shape in ((m, k), n))
 
     def call():
         with qops.backend(loop), cuda.tuning(**plan):
             if kind in A8_KINDS:
                 dtype = torch.float8_e4m3fn if "fp8" in kind else torch.int8
-                return a8.linear_quantized(*torch.ops.qops.quantize_tokens(x, dtype), w, bias)
+                tokens = torch.ops.qops.quantize_tokens(x, dtype)
+                return a8.linear_quantized(*tokens, w, bias, plain.scheme.activations)
             return linear(x, w, bias)
 
     return call
@@ -111,6 +113,7 @@ def families():
         "wgmma, gate": gate(20),
         "wgmma, int8": gemm("wgmma", "qqq_g128", 70, 200, 2048),
         "wgmma, fp8": gemm("wgmma", "a8_fp8_g128", 130, 200, 1024, tile="128x128x128"),
+        "wgmma, fp8 in blocks": gemm("wgmma", "w8a8_fp8_g128", 130, 200, 1024, tile="96x128x128"),
         "lora, a cluster": lora("wgmma", 40, 16, 4),
         "lora, long jobs": lora("wgmma", 300, 64, 2),
         **blocks_of_experts("wgmma"),

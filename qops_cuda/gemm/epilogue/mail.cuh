@@ -82,7 +82,6 @@ class Relay {
         Quad& sum = sums[i / kTile.quads()][i % kTile.quads()];
         sum = plus(sum, own[(i - first) * kThreads]);
       }
-      __syncwarp();
       release(ring.index());
     }
   }

@@ -117,6 +117,10 @@ int seats(const Workload& work, const Plan& plan) {
   return work.gpu.clusters[plan.pair] / plan.split * plan.pair;
 }
 
+double likely_tiles(const Workload& work, const Plan& plan) {
+  return fill_of(work, plan, tile_for(work.loop, work.format, plan.tile)).token_tiles * plan.channel_tiles;
+}
+
 double cycles(const Workload& work, const Plan& plan) {
   const Costs& c = work.loop == Loop::kWgmma ? kWgmmaCosts : kMmaCosts;
   const FormatInfo f = info(work.format);

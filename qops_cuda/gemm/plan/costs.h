@@ -13,6 +13,9 @@ int resident(const Gpu& gpu, Tile tile, int bytes);
 // How many tiles the Hopper loop has under way at once, at one CTA to an SM.
 int seats(const Workload& work, const Plan& plan);
 
+// For experts, fewer than the plan has room for.
+double likely_tiles(const Workload& work, const Plan& plan);
+
 // Of the busiest SM.
 double cycles(const Workload& work, const Plan& plan);
 

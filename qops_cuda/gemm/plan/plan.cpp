@@ -63,7 +63,7 @@ std::optional<Plan> stream(Tile tile, Plan plan, int ctas) {
 int usual_stages(const Workload& work, Tile tile, const Plan& plan) {
   const FormatInfo format = info(work.format);
   const int stage_bytes = stage_layout(tile, work.format).bytes;
-  const bool one_each = plan.clusters <= seats(work, plan);
+  const bool one_each = likely_tiles(work, plan) <= seats(work, plan);
   if (work.experts && tile.resident > 1)  // the second GEMM waits beside the first, with one CTA to an SM
     return !one_each ? 3 : work.follows_pass ? 4 : work.gpu.sm_shared_bytes / 2 / stage_bytes + 1;
   if (tile.resident > 1 && !one_each) return 4;
@@ -104,6 +104,7 @@ std::optional<Plan> lay_out(const Workload& work, Plan plan, const Tuning& tunin
   if (work.batch_invariant && (plan.split > 1 || tile.warps_k > 1 || !uses_own_mma)) return {};
   if (work.gated && (tile.panels() != 2 || !work.plain_output)) return {};
   if (plan.mail && (work.loop == Loop::kMma || work.experts || work.batch_invariant)) return {};
+  if (plan.mail && plan.split == 1 && !may_stream(tile, info(work.format))) return {};
   const bool may_split = work.loop == Loop::kWgmma && !tile.is_tall();
   if (work.experts && (plan.pair > 1 || (plan.split > 1 && !may_split))) return {};
   const int rows = work.m + work.experts * tile.tokens;

@@ -94,6 +94,13 @@ constexpr Tile tile_for(Loop loop, Format format, int index) {
   return tile;
 }
 
+// Whether a tile of the Hopper loop has stream-K. That takes the spare warp, and a register that 8-bit x does
+// not leave in the largest tile of which two share an SM.
+constexpr bool may_stream(Tile tile, FormatInfo f) {
+  return tile.warps_k == 1 && !f.scales_x_groups() &&
+         !(f.x_bytes == 1 && tile.resident > 1 && tile.tokens == 64);
+}
+
 // Marlin's layout needs whole tiles of 64 channels in each warpgroup. Of those, it gets the few that the cost
 // model misses most, and for the commonest format a few more.
 constexpr bool is_compiled_for_marlin(Loop loop, Format format, Tile tile) {

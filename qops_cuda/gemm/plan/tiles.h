@@ -35,8 +35,9 @@ struct Tile {
 //   x       [128 bytes of inputs][token][128 bytes], with the 128-byte swizzle
 //   codes   [tile][slab], as layouts/addresses.h says
 //   scales  [panel][group][channel], and zeros likewise
+//   x_scales, as x_scales.cuh says
 struct StageLayout {
-  int codes, scales, zeros, bytes;
+  int codes, scales, zeros, x_scales, bytes;
 };
 
 constexpr int kSwizzleAlignment = 1024;
@@ -47,7 +48,9 @@ constexpr StageLayout stage_layout(Tile tile, Format format) {
   const int codes = tile.tokens * tile.inputs() * f.x_bytes;
   const int scales = codes + tile.channels() * tile.inputs() * f.bits / 8;
   const int zeros = scales + round_up(entries * f.scale_bytes, 128);
-  return {codes, scales, zeros, round_up(zeros + entries * f.zero_bytes, kSwizzleAlignment)};
+  const int x_scales = zeros + entries * f.zero_bytes;
+  const int end = x_scales + f.scales_x_groups() * tile.inputs() / kRowBytes * tile.tokens * sizeof(float);
+  return {codes, scales, zeros, x_scales, round_up(end, kSwizzleAlignment)};
 }
 
 // Where a 16-byte piece of a token's row lies. The same piece of eight tokens then covers all the banks.
