@@ -32,9 +32,14 @@ _FINALISTS = 2
 
 def chosen_and_best_us(calls: Sequence[timing.Call], m: int) -> tuple[float, float]:
     device, rough = torch.device("cuda"), {}
-    tiles = [tile for tile in cuda.tile_names() if min(m, 256) / 4 <= int(tile.split("x")[0]) <= max(2 * m, 16)]
+    tiles = [
+        tile for tile in cuda.tile_names() if min(m, 256) / 4 <= int(tile.split("x")[0]) <= max(2 * m, 16)
+    ]
     for tile, split, pair, mail in itertools.product(tiles, range(1, 9), (1, 2), (0, 1)):
-        with contextlib.suppress(ValueError), cuda.tuning(tile, split, pair=pair, mail=mail):  # it may not fit
+        with (
+            contextlib.suppress(ValueError),
+            cuda.tuning(tile, split, pair=pair, mail=mail),
+        ):  # it may not fit
             calls[0]()
             rough[tile, split, pair, mail] = timing.glance(calls)
     times = [timing.measure(calls, device)[0]]

@@ -88,7 +88,9 @@ def test_tokens_scaled_in_groups_over_more_tiles_than_run_at_once(loop):
     plain = random_plain("w8a8_fp8_g128", 4160, 640, torch.bfloat16, "cuda")
     w, q = pack(plain, torch.bfloat16), random_tokens(plain, 1100)[0]
     scales = torch.rand(1100, 5, device="cuda") / 128
-    y = torch.ops.qops.linear_a8(pack_tokens(q), scales, w.extent, w.codes, w.scales, None, w.weight_type, None)
+    y = torch.ops.qops.linear_a8(
+        pack_tokens(q), scales, w.extent, w.codes, w.scales, None, w.weight_type, None
+    )
     assert_linear_a8(y, q, scales, plain, torch.bfloat16)
 
 
@@ -137,7 +139,10 @@ def test_stream_k_with_any_number_of_waves(loop, kind, waves):
         x = pack_tokens(q)
     for name, pair in itertools.product(cuda.tile_names(loop), (1, 2)):
         tokens, channels, _ = map(int, name.split("x"))
-        m = round(waves * torch.cuda.get_device_properties().multi_processor_count * channels / n) * tokens - 3
+        m = (
+            round(waves * torch.cuda.get_device_properties().multi_processor_count * channels / n) * tokens
+            - 3
+        )
         poison_allocator(2 * m * n, "cuda")
         if kind in A8_KINDS:
             y = streamed(functools.partial(a8.linear_quantized, x[:m], scales[:m], w, bias), name, pair)

@@ -3,7 +3,7 @@
 import copy
 import threading
 import types
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 import torch
@@ -92,8 +92,13 @@ def test_two_threads_generate_token_for_token(caller, device, tmp_path):
 
     alone = [answer(name) for name in "ad"]
     with ThreadPoolExecutor(2) as workers:
-        together = workers.map(answer, "ad", [lambda _, scores: (meeting.wait(), scores)[1]] * 2)
-        assert list(together) == alone and alone[0] != alone[1]
+        together = [workers.submit(answer, name, lambda _, s: (meeting.wait(), s)[1]) for name in "ad"]
+        try:
+            next(as_completed(together)).result()
+        except Exception:
+            meeting.abort()  # or the other thread would hide this error behind its own wait
+            raise
+        assert [each.result() for each in together] == alone and alone[0] != alone[1]
 
 
 @pytest.mark.parametrize("caller", GENERATORS)

@@ -42,7 +42,9 @@ def gate(m):
 
 
 def experts(loop, kind, tokens, routing, options="default", size=328):
-    case = random_case(kind, tokens, 12, 3, size, 200 if size % 64 else 192, BF16, "cuda", routing, **OPTIONS[options])
+    case = random_case(
+        kind, tokens, 12, 3, size, 200 if size % 64 else 192, BF16, "cuda", routing, **OPTIONS[options]
+    )
 
     def call():
         with qops.backend(loop):
