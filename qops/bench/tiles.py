@@ -1,4 +1,4 @@
-"""Holds the CUDA cost model's choice against every other tile, split, pairing and way of summing, on this GPU.
+"""Holds the CUDA cost model's choice against every other tile, split, pairing and use of mail, on this GPU.
 
 Run it as `python -m qops.bench.tiles [SHAPES] [TOKENS]`, with lists as `qops bench` takes them.
 """
