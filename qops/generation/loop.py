@@ -21,20 +21,24 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from qops.generation import checks
 from qops.generation.cache import Declined, cache_keyword
 from qops.generation.session import Session
+from qops.generation.step import no_capture
+from qops.generation.turns import Turns, Use, turns_of
 
 
 def generate(model: Any, input_ids: Tensor | None, arguments: dict[str, Any]) -> Any:
     run = model.generate if input_ids is None else functools.partial(model.generate, input_ids)
-    try:
-        return run(**_for_our_loop(model, arguments))
-    except Declined as declined:
-        warnings.warn(
-            f"qops.generate leaves this call to the slower model.generate: {declined}", stacklevel=3
-        )
-    return run(**arguments)
+    turns = turns_of(model)
+    with turns(Use.READ):
+        try:
+            return run(**_for_our_loop(model, arguments, turns))
+        except Declined as declined:
+            warnings.warn(
+                f"qops.generate leaves this call to the slower model.generate: {declined}", stacklevel=3
+            )
+        return run(**arguments)
 
 
-def _for_our_loop(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def _for_our_loop(model: Any, arguments: dict[str, Any], turns: Turns) -> dict[str, Any]:
     """transformers gives a custom loop neither the streamer nor the tokenizer."""
 
     def setting(name: str) -> Any:
@@ -45,7 +49,7 @@ def _for_our_loop(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     checks.check_call(model, arguments, setting)
     ours = dict(arguments)
     is_users = any(arguments.get(name) is not None for name in ("cache", "past_key_values"))
-    ours["custom_generate"] = _Loop(ours.pop("streamer", None), is_users)
+    ours["custom_generate"] = _Loop(ours.pop("streamer", None), is_users, turns)
     if setting("stop_strings") and (tokenizer := arguments.get("tokenizer")) is not None:
         strings = StopStringCriteria(tokenizer, setting("stop_strings"))
         ours["stopping_criteria"] = StoppingCriteriaList([*(ours.get("stopping_criteria") or ()), strings])
@@ -54,8 +58,8 @@ def _for_our_loop(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Loop:
-    def __init__(self, streamer: Any, cache_is_users: bool) -> None:
-        self.streamer, self.cache_is_users = streamer, cache_is_users
+    def __init__(self, streamer: Any, cache_is_users: bool, turns: Turns) -> None:
+        self.streamer, self.cache_is_users, self.turns = streamer, cache_is_users, turns
 
     def __call__(
         self,
@@ -66,9 +70,23 @@ class _Loop:
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Any:
-        settings, home = generation_config, input_ids.device
-        wanted = (stopping_criteria.max_length or settings.max_length) - input_ids.shape[1]
-        session = self._open(model, input_ids, settings, wanted, model_kwargs)
+        wanted = (stopping_criteria.max_length or generation_config.max_length) - input_ids.shape[1]
+        session = self._open(model, input_ids, generation_config, wanted, model_kwargs)
+        with self.turns(Use.NONE):  # the caller's processors, criteria and streamer may wait for other calls
+            return self._decode(
+                session, input_ids, logits_processor, stopping_criteria, generation_config, wanted
+            )
+
+    def _decode(
+        self,
+        session: Session,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        settings: Any,
+        wanted: int,
+    ) -> Any:
+        home = input_ids.device
         keeps_cache = self.cache_is_users or (settings.use_cache and settings.return_dict_in_generate)
         if self.streamer is not None:
             self.streamer.put(input_ids.cpu())
@@ -88,9 +106,7 @@ class _Loop:
                 None if scores is None else (*scores, processed),
                 None if raw is None else (*raw, logits),
             )
-            tokens = (
-                processed.softmax(-1).multinomial(1)[:, 0] if settings.do_sample else processed.argmax(-1)
-            )
+            tokens = _sample(processed) if settings.do_sample else processed.argmax(-1)
             if pad is not None:
                 tokens.masked_fill_(finished, pad)
             count += 1
@@ -115,7 +131,7 @@ class _Loop:
             self.streamer.end()
         if not settings.return_dict_in_generate:
             return input_ids
-        cache: Any = {cache_keyword(model): session.cache if keeps_cache else None}
+        cache: Any = {cache_keyword(session.model): session.cache if keeps_cache else None}
         return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=raw, **cache)  # type: ignore[arg-type]
 
     def _open(self, model: Any, ids: Tensor, settings: Any, wanted: int, given: dict[str, Any]) -> Session:
@@ -137,7 +153,13 @@ class _Loop:
         compiles = not settings.disable_compile and (
             model.device.type == "cuda" or bool(settings.compile_config)
         )
-        return Session(model, prompt, starts.to(model.device), length, length + wanted - 1, compiles)
+        end = length + wanted - 1
+        return Session(model, self.turns, prompt, starts.to(model.device), length, end, compiles)
+
+
+def _sample(scores: Tensor) -> Tensor:
+    with no_capture if scores.is_cuda else contextlib.nullcontext():
+        return scores.softmax(-1).multinomial(1)[:, 0]
 
 
 def _pad_token(settings: Any) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from qops.generation.decoder import Decoder
 from qops.generation.recurrent import copy_rows
 from qops.generation.shelf import shelf_of, state_of
 from qops.generation.step import Bucket, Step
+from qops.generation.turns import Turns, Use
 from qops.lora.pool import routing_of
 
 _MIN_CAPACITY = 512
@@ -29,26 +30,35 @@ class Session:
     """
 
     def __init__(
-        self, model: Any, prompt: dict[str, Any], starts: Tensor, length: int, end: int, compiles: bool
+        self,
+        model: Any,
+        turns: Turns,
+        prompt: dict[str, Any],
+        starts: Tensor,
+        length: int,
+        end: int,
+        compiles: bool,
     ) -> None:
         """`prompt` has the model's arguments. It fills `length` positions, and the answer up to `end`."""
         self.model, self.prompt, self.starts, self.compiles = model, prompt, starts, compiles
         self.cache, self.prompt_length, self.length = prompt[cache_keyword(model)], length, length
-        self.layers = DynamicCache(config=model.config).layers
-        self.shelf, self.routing = shelf_of(model), routing_of(model)
-        with self._turn():
-            self.decoder, self.state = Decoder(model, len(self.layers)), state_of(model)
-            try:
-                self.step = self._step_for(min(end, length + _ROOM_AT_FIRST))
-            except Declined:
-                raise
-            except Exception as error:  # whatever the cause, transformers' own loop may serve
-                cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
-                raise Declined(f"its step failed with qops's cache and attention ({cause})") from error
+        self.turns, self.shelf, self.routing = turns, shelf_of(model), routing_of(model)
+        layers = DynamicCache(config=model.config).layers
+        with self._turn(Use.READ):
+            self.decoder, self.state = Decoder(model, len(layers)), state_of(model)
+            self.make_rings = _rings_for(model.config.get_text_config(decoder=True), layers)
+        try:
+            self.step = self._step_for(min(end, length + _ROOM_AT_FIRST))
+        except Declined:
+            raise
+        except Exception as error:  # whatever the cause, transformers' own loop may serve
+            cause = f"{type(error).__name__}: {str(error).strip().splitlines()[0] if str(error) else ''}"
+            raise Declined(f"its step failed with qops's cache and attention ({cause})") from error
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self.routing() if self.routing else contextlib.nullcontext(), self.shelf.lock:
+    def _turn(self, use: Use) -> Iterator[None]:
+        """These must not nest, since a thread that waits for its turn may hold no lock."""
+        with self.turns(use), self.routing() if self.routing else contextlib.nullcontext(), self.shelf.lock:
             yield
 
     def _step_for(self, length: int) -> Step:
@@ -58,15 +68,11 @@ class Session:
             rows = 1 << (rows - 1).bit_length() if rows <= 8 else -(-rows // 8) * 8
         capacity = max(_MIN_CAPACITY, 1 << (length - 1).bit_length())
         bucket = Bucket(rows, capacity, tuple(self.prompt["position_ids"].shape[:-2]), self.compiles)
-        config = self.model.config.get_text_config(decoder=True)
-        # Where transformers lets SDPA serve a model with a soft cap, it drops the cap. So does the prompt.
-        caps_scores = config._attn_implementation != "sdpa"
-        kinds = getattr(config, "layer_types", None) or [None] * len(self.layers)
-        chunked = [kind == "chunked_attention" for kind in kinds]
-        rings = functools.partial(Rings, layers=self.layers, chunked=chunked, caps_scores=caps_scores)
-        return self.shelf.take(bucket, self.state) or Step(
-            self.decoder, bucket, rings, self.shelf.compiled() if self.compiles else None, self.starts.device
-        )
+        if step := self.shelf.take(bucket, self.state):
+            return step
+        with self._turn(Use.CHANGE):
+            compiled = self.shelf.compiled() if self.compiles else None
+            return Step(self.decoder, bucket, self.make_rings, compiled, self.starts.device)
 
     @property
     def is_recurrent(self) -> bool:
@@ -75,7 +81,7 @@ class Session:
 
     def read_prompt(self, keeps_cache: bool) -> Tensor:
         """The logits of the first new token."""
-        with self._turn():
+        with self._turn(Use.READ):
             logits = self.model(**self.prompt, return_dict=True).logits[:, -1].float()
         for index, state in self.step.cache.states.items():
             state.fill(self.cache.layers[index], len(self.starts))
@@ -89,10 +95,10 @@ class Session:
 
     def advance(self, tokens: Tensor) -> Tensor:
         """The logits that follow `tokens`, until the next call."""
-        with self._turn():
-            if self.length == self.step.bucket.capacity:
-                self._grow()
-            self.length += 1
+        if self.length == self.step.bucket.capacity:
+            self._grow()
+        self.length += 1
+        with self._turn(Use.CHANGE if self.step.graph is None else Use.NONE):
             return self.step(self.decoder, tokens)
 
     def _grow(self) -> None:
@@ -120,3 +126,11 @@ class Session:
         if self.starts.is_cuda:  # the next call may be on another stream
             torch.cuda.current_stream(self.starts.device).synchronize()
         self.shelf.put(step, self.state)
+
+
+def _rings_for(config: Any, layers: Sequence[Any]) -> Callable[[Tensor, int], Rings]:
+    # Where transformers lets SDPA serve a model with a soft cap, it drops the cap. So does the prompt.
+    caps_scores = config._attn_implementation != "sdpa"
+    kinds = getattr(config, "layer_types", None) or [None] * len(layers)
+    chunked = [kind == "chunked_attention" for kind in kinds]
+    return functools.partial(Rings, layers=layers, chunked=chunked, caps_scores=caps_scores)

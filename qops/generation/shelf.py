@@ -28,7 +28,7 @@ class Shelf:
     """It must hold no module, or its model would never be freed."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # also over the model's Python, since a step changes its modules
+        self.lock = threading.RLock()  # also over the prompt, since a model may keep state between its layers
         self._steps: list[Step] = []  # the least recent first
         self._state: Any = None
         self._compiled: Callable | None = None

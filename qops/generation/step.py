@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from qops.generation.cache import Declined, Rings
 from qops.generation.decoder import Decoder
+
+# All steps are captured on one stream, and meanwhile PyTorch refuses other threads random numbers.
+no_capture = threading.Lock()
 
 
 class Bucket(NamedTuple):
@@ -57,7 +61,8 @@ class Step:
         if marks != [state.marks() for state in states]:
             raise Declined("its recurrent state is not updated in place")
         if device.type == "cuda":
-            self._capture(decoder, _capture_stream(device))
+            with no_capture:
+                self._capture(decoder, _capture_stream(device))
         elif compiled:
             self._run(decoder)
 

@@ -81,6 +81,7 @@ GENERATORS = {"model": lambda model, *args, **kwargs: model.generate(*args, **kw
 
 
 @pytest.mark.usefixtures("impatient")
+@pytest.mark.filterwarnings("error:qops.generate leaves")
 @pytest.mark.parametrize("caller", GENERATORS)
 def test_two_threads_generate_token_for_token(caller, device, tmp_path):
     model, pool, _ = serve("llama", tmp_path, device)
