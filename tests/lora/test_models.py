@@ -102,6 +102,21 @@ def test_two_threads_generate_token_for_token(caller, device, tmp_path):
         assert [each.result() for each in together] == alone and alone[0] != alone[1]
 
 
+@pytest.mark.usefixtures("impatient")
+@pytest.mark.filterwarnings("ignore:qops.generate leaves")
+def test_threads_mix_adapters_steps_and_beams(tmp_path):
+    model, pool, merged = serve("llama", tmp_path, "cpu")
+    ids, requests = torch.randint(2, 96, (1, 4)), [(name, beams) for name in merged for beams in (1, 2)]
+
+    def answer(name, beams):
+        with pool.use([name]):
+            return qops.generate(model, ids, max_new_tokens=5, num_beams=beams).tolist()
+
+    alone = [merged[name].generate(ids, max_new_tokens=5, num_beams=n).tolist() for name, n in requests]
+    with ThreadPoolExecutor(4) as workers:
+        assert list(workers.map(answer, *zip(*requests * 4, strict=True), timeout=120)) == alone * 4
+
+
 @pytest.mark.parametrize("caller", GENERATORS)
 def test_a_thread_that_streams_belongs_to_the_block_that_reads(caller, tmp_path, monkeypatch):
     model, pool, merged = serve("llama", tmp_path, "cpu")
