@@ -42,6 +42,11 @@ def run(model, device="cpu"):
     )[0]
 
 
+def same_results(loaded, model):
+    """Float weights stay mapped from their file, and on some processors a product's last bit depends on their alignment."""
+    return torch.equal(run(copy.deepcopy(loaded)), run(model))
+
+
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """A float transformer in a pipeline's folder, and that transformer quantized."""
@@ -59,7 +64,7 @@ def test_it_is_quantized_as_it_loads(source):
         type(model).from_pretrained(folder, subfolder="transformer", quantization_config=CONFIG),
         qops.from_pretrained(folder, {"*": CONFIG}, subfolder="transformer"),
     ):
-        assert quantized_names(loaded) == quantized_names(model) and torch.equal(run(loaded), run(model))
+        assert quantized_names(loaded) == quantized_names(model) and same_results(loaded, model)
         assert same_weights(pickle.loads(pickle.dumps(loaded)), model)
 
 
@@ -122,7 +127,7 @@ def test_a_pipeline_quantizes_saves_and_reloads_its_transformer(source, tmp_path
     kind(diffusers.FlowMatchEulerDiscreteScheduler(), transformer=floats, **absent).save_pretrained(tmp_path)
     mapping = diffusers.PipelineQuantizationConfig(quant_mapping={"transformer": CONFIG})
     kind.from_pretrained(tmp_path, quantization_config=mapping, **absent).save_pretrained(tmp_path / "int4")
-    assert torch.equal(run(kind.from_pretrained(tmp_path / "int4", **absent).transformer), run(source[1]))
+    assert same_results(kind.from_pretrained(tmp_path / "int4", **absent).transformer, source[1])
 
 
 def test_the_example_in_the_docs(source, tmp_path, monkeypatch):
