@@ -99,12 +99,15 @@ def test_a_call_that_fails_keeps_no_other_waiting():
 
 @pytest.mark.gpu
 def test_two_models_sample_and_capture_at_once():
-    def answers(model):
-        # Each batch size takes a new graph, and top_k=1 draws random numbers to no effect.
-        options = {"max_new_tokens": 40, "do_sample": True, "top_k": 1, "disable_compile": True}
-        batches = (prompts(*[4] * rows, device="cuda") for rows in (1, 2, 4, 8, 16))
-        return [qops.generate(model, **batch, **options).tolist() for batch in batches]
+    def only_the_best(_, scores):  # top_k=1 would keep ties, and bf16 has many
+        return torch.full_like(scores, -torch.inf).scatter(1, scores.argmax(1, keepdim=True), 0)
 
+    def answers(model):
+        # Each batch size takes a new graph, and each token draws random numbers to no effect.
+        options = {"do_sample": True, "logits_processor": [only_the_best], "disable_compile": True}
+        return [qops.generate(model, **batch, max_new_tokens=40, **options).tolist() for batch in batches]
+
+    batches = [prompts(*[4] * rows, device="cuda") for rows in (1, 2, 4, 8, 16)]
     first, *others = (tiny("llama", "cuda", torch.bfloat16) for _ in range(3))
     with warnings.catch_warnings(), ThreadPoolExecutor(2) as workers:
         warnings.filterwarnings("error", "qops.generate leaves")
