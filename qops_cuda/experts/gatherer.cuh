@@ -43,7 +43,8 @@ class Gatherer {
   QOPS_DEVICE int first_row(int block) const { return first_ + block * kWarps * 32; }
 
   const Gemm& g_;
-  const int lane_ = threadIdx.x % 32, tokens_, first_;
+  const int lane_ = unsigned(ptx::keep(threadIdx.x)) % 32;  // or what follows from it is hoisted, and spills
+  const int tokens_, first_;
   unsigned offsets_[kBlocks];
 };
 

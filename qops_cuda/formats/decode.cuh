@@ -9,6 +9,11 @@
 //   kResultScale             a power of two that it leaves for the epilogue to apply
 //
 // Every step but the last is exact, so an operand is the dequantized weight, rounded once.
+//
+// A decoder that is right only for the usual scales has two more members:
+//
+//   is_unusual(scales)       whether either of two entries is beyond it
+//   General                  the decoder that then takes over, with the same kResultScale
 #pragma once
 
 #include "formats/pairs.cuh"
@@ -78,13 +83,13 @@ class Integers {
 // In bf16 such a nibble reaches the exponent. It then goes under no bias at all, since the subnormals and the
 // first binade are evenly spaced; but no bf16 is large enough to bring it back up by more than 2^127. So
 // there the values come out as quarters.
-template <class T>
+template <class T, bool kHasZeros = true>
 class Nibbles {
  public:
   static constexpr int kDeficit = kIsHalf<T> ? 0 : 2;
   Nibbles() = default;
   QOPS_DEVICE explicit Nibbles(Entries zeros)
-      : even_zero_(as_pair<T>(zeros_under<kEvenBase, 8>(zeros))),
+      : even_zero_(as_pair<T>(kHasZeros ? zeros_under<kEvenBase, 8>(zeros) : kEvenBase | twice(8))),
         odd_minus_zero_(__hsub2_rn(as_pair<T>(kBaseGap), even_zero_)) {}
 
   QOPS_DEVICE Pair<T> value(uint32_t word, int i, int row) const {
@@ -118,13 +123,14 @@ struct E4m3s {
 
 // value * scale, for scales of type T. Folding a zero point into an fma here would round zero * scale, and
 // shift a whole group by up to half a quantization step.
-template <class T, class Codes>
+template <class T, class Codes, int kLeftOver = 0>
 class ScaleDecoder {
  public:
-  static constexpr float kResultScale = 1;
+  static constexpr float kResultScale = 1 << kLeftOver;
   ScaleDecoder() = default;
   QOPS_DEVICE ScaleDecoder(Entries scales, Entries zeros) : codes_(zeros), scale_(scales.pair<T>()) {
-    if constexpr (Codes::kDeficit > 0) scale_ = times_power_of_two<T>(scale_, Codes::kDeficit);
+    if constexpr (constexpr int kOwed = Codes::kDeficit - kLeftOver; kOwed != 0)
+      scale_ = times_power_of_two<T>(scale_, kOwed);
   }
 
   QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
@@ -134,6 +140,45 @@ class ScaleDecoder {
  private:
   Codes codes_;
   Pair<T> scale_;
+};
+
+// (code - 8) * scale in one fma, since 8 * scale is exact. A nibble that is masked where it lies is a
+// subnormal, so the scale must make up many binades. It has room for that if it is below 1/32, or in bf16,
+// which can leave six to the sums, below 2.
+template <class T>
+class SymmetricDecoder {
+  // The lowest bit of an even nibble, such that an odd one ends in the exponent, and what that bit is worth.
+  static constexpr int kPlace = kIsHalf<T> ? 3 : 0;
+  static constexpr int kUnit = 1 - kExponentBias<T> - kMantissaBits<T> + kPlace;
+  static constexpr int kLeftOver = kIsHalf<T> ? 0 : 6;
+  static constexpr uint32_t kMinus = twice(0x8000);
+
+ public:
+  using General = ScaleDecoder<T, Nibbles<T, false>, kLeftOver>;
+  static constexpr float kResultScale = General::kResultScale;
+  SymmetricDecoder() = default;
+  QOPS_DEVICE SymmetricDecoder(Entries scales, Entries)
+      : offset_(__hmul2_rn(scales.pair<T>(), as_pair<T>(power_of_two_bits<T>(3 - kLeftOver) | kMinus))),
+        odd_(__hmul2_rn(offset_, as_pair<T>(power_of_two_bits<T>(-kUnit - 7) | kMinus))),
+        even_(times_power_of_two<T>(odd_, 4)) {}
+
+  QOPS_DEVICE Pair<T> decode(uint32_t word, int i, int row) const {
+    word = i < 2 ? word << kPlace : word >> (8 - kPlace);
+    const Pair<T> code = as_pair<T>(word & twice(15 << (kPlace + i % 2 * 4)));
+    return __hfma2(code, of_row(i % 2 ? odd_ : even_, row), of_row(offset_, row));
+  }
+
+  QOPS_DEVICE static bool is_unusual(Entries scales) {
+    constexpr uint32_t kLimit = power_of_two_bits<T>(kExponentBias<T> + 1 + kUnit + kLeftOver);
+    if constexpr (kLimit == twice(0x4000)) {  // the exponent's top bit
+      return scales.as<uint32_t>() & kLimit;
+    } else {
+      return !__hblt2(__habs2(scales.pair<T>()), as_pair<T>(kLimit));
+    }
+  }
+
+ private:
+  Pair<T> offset_, odd_, even_;
 };
 
 // value * scale in bf16, for the fp16 scales that most checkpoints have. Such a scale is a bf16 plus a

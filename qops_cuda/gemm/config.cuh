@@ -24,6 +24,14 @@ struct DecoderOf;
   };
 #include "../../qops/weight_types.def"
 
+// Most decoders are their own general one.
+template <class Decoder>
+auto general_of(int) -> typename Decoder::General;
+template <class Decoder>
+auto general_of(...) -> Decoder;
+template <class Decoder>
+using GeneralOf = decltype(general_of<Decoder>(0));
+
 template <Loop kLoop, Format kFormat_, Element kActivation_, int kIndex, bool kIsGrouped_>
 struct Config {
   static constexpr Format kFormat = kFormat_;
@@ -42,6 +50,7 @@ struct Config {
 
   using Decoder =
       typename DecoderOf<kFormat, std::conditional_t<kActivation == Element::kHalf, half, bfloat16>>::Type;
+  static constexpr bool kMayDecline = !std::is_same_v<Decoder, GeneralOf<Decoder>>;
   using Scheduler = std::conditional_t<kIsGrouped, Grouped<Config>, Dense<Config>>;
   using Gate = std::conditional_t<kIsGrouped, ExpertGate, qops::Gate>;
 
@@ -51,6 +60,13 @@ struct Config {
   template <int kQuads>
   using SumsOf = Quad[kTile.strips][kQuads];
   using Sums = SumsOf<kTile.quads()>;
+};
+
+// For the stages that a kernel's own decoder declines.
+template <class Config>
+struct General : Config {
+  using Decoder = GeneralOf<typename Config::Decoder>;
+  static constexpr bool kMayDecline = false;
 };
 
 // Calls `f` with the Config that was compiled for a call's activation type, tile and scheduler.

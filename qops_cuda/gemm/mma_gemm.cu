@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resi
   const Region<Config> region = scheduler.region(blockIdx.x);
   const InputRange range = inputs_of(blockIdx.y, plan);
   const Copier<Config> copier(g, region);
-  if (!Config::kIsGrouped) prefetch_weights<Config>(g, plan, region.first, range);
+  if (!Config::kIsGrouped) prefetch_weights<Config>(&g, plan, region, range, seat);
   ptx::wait_for_previous_kernel();
 
   // Committing even past the end keeps the number of groups in flight constant.
@@ -138,19 +138,29 @@ __global__ void __launch_bounds__(Config::kTile.warps() * 32, Config::kTile.resi
     ptx::wait_for_copies<kStages - 2>();
     __syncthreads();  // this stage is whole, and nobody still reads the previous one
     fetch(previous, k + (kStages - 1) * kTile.inputs());
-    step.multiply(sums, shared + stage * kStageBytes, g.k - k - seat.warp_k * kTile.step);
+    const char* const present = shared + stage * kStageBytes;
+    if (const int inputs = g.k - k - seat.warp_k * kTile.step; inputs > 0) {
+      step.open(present);
+      if (step.declines()) {
+        MmaStep<General<Config>> general(g, seat, kTile.tokens);
+        general.open(present), general.multiply(sums, present, inputs, [] {});
+      } else {
+        step.multiply(sums, present, inputs, [] {});
+      }
+    }
     previous = stage;
     if (++stage == kStages) stage = 0;
   }
 
   WeightReader<Config>::sort(sums);
-  const Epilogue<Config> epilogue(
-      &g, region, Config::kInfo.is_marlin() ? finishing_seat<Config>(seat, plan) : seat, {}, blockIdx.y);
+  auto epilogue = [&](const Region<Config>& part, Seat<Config::kTile> finisher) {
+    return Epilogue<Config>(&g, part, finisher, {}, blockIdx.y);
+  };
   if (kTile.warps_k > 1 || plan.reduces) {
     __syncthreads();  // the inbox reuses the ring
-    reduce_and_store(sums, shared, seat, Alone{}, epilogue);
+    reduce_and_store(sums, region, shared, seat, Alone<kTile>{}, epilogue);
   } else {
-    epilogue.store_all(sums);
+    epilogue(region, WeightReader<Config>::twin(seat)).store_all(sums);
   }
 }
 

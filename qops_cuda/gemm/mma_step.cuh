@@ -26,16 +26,19 @@ class MmaStep {
     }
   }
 
-  // Stops after `inputs` of the step, which come in whole blocks.
-  QOPS_DEVICE void multiply(typename Config::Sums& sums, const char* stage, int inputs = kTile.step) {
-    if (inputs <= 0) return;
-    weights_.open(stage);
+  QOPS_DEVICE void open(const char* stage) { weights_.open(stage); }
+  QOPS_DEVICE bool declines() const { return weights_.declines(); }
+
+  // For the open stage. Stops after `inputs` of the step, which come in whole blocks, and otherwise calls
+  // `open_next` as soon as the weights are decoded.
+  QOPS_DEVICE void multiply(typename Config::Sums& sums, const char* stage, int inputs, auto open_next) {
 #pragma unroll
     for (int k = 0; k < kTile.step; k += kFragments * kFragmentInputs) {
       if (k > 0 && k % kBlockInputs == 0 && k >= inputs) return;
       uint32_t a[kFragments][kTile.strips][4];
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) weights_.decode(a[i], k + i * kFragmentInputs);
+      if (k + kFragments * kFragmentInputs == kTile.step) open_next();
       if (kQuads > 1 && k > 0) __syncwarp();  // keeps this fragment's loads behind the last one's
       // The swizzle makes each part of a row an XOR away from the first.
       const char* const x =

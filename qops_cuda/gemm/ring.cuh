@@ -23,20 +23,24 @@ class Ring {
   QOPS_DEVICE int index() const { return index_; }
   QOPS_DEVICE ptx::Barrier& full() const { return barriers_.full[index_]; }
 
+  QOPS_DEVICE char* stage() const { return shared_ + index_ * kStageBytes; }
+
   // Both return the present stage.
   QOPS_DEVICE char* wait_until_empty() const {
     barriers_.empty[index_].wait(parity_ ^ 1);
-    return shared_ + index_ * kStageBytes;
+    return stage();
   }
 
   QOPS_DEVICE const char* wait_until_full() const {
     full().wait(parity_);
-    return shared_ + index_ * kStageBytes;
+    return stage();
   }
 
   // The parity flips on each lap.
-  QOPS_DEVICE void advance() {
-    if (++index_ == plan_.stages) index_ = 0, parity_ ^= 1;
+  QOPS_DEVICE void advance() { advance_if(true); }
+
+  QOPS_DEVICE void advance_if(bool wanted) {
+    if ((index_ += wanted) == plan_.stages) index_ = 0, parity_ ^= 1;
   }
 
   // For a consumer warp: a function that frees a stage, or nothing for -1. A lane tells each CTA that loads

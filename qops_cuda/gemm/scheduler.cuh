@@ -3,8 +3,6 @@
 //   Scheduler(g, plan, groups)   g is the first weight of the call
 //   tiles()                      how many the launch has. `stint_at` says which a CTA takes
 //   region(tile)                 what one of them covers. Ask for `tiles()` first
-//   forecast()                   the CTA's first region as far as it is known before the previous kernel has
-//                                finished. It serves only to prefetch weights
 #pragma once
 
 #include "gemm/plan/plan.h"
@@ -60,16 +58,17 @@ template <class Config>
 QOPS_DEVICE Stint stint_at(int turn, const Plan& plan) {
   if (!Config::kMayStream || turn < plan.whole_tiles) return {turn, inputs_of(blockIdx.y, plan)};
   constexpr unsigned kInputs = Config::kTile.inputs();
-  const unsigned lap = (turn - plan.whole_tiles) / gridDim.x, cta = turn - plan.whole_tiles - lap * gridDim.x;
+  const unsigned lap = (turn - plan.whole_tiles) / plan.by.clusters,
+                 cta = turn - plan.whole_tiles - lap * gridDim.x;
   const unsigned odd = plan.pair - 1, worker = cta >> odd, steps = plan.cuts[1] / kInputs;
   const int begin = worker * plan.share, end = min(begin + plan.share, plan.streamed_steps);
-  const int tile = (end - 1) / steps - lap, start = tile * steps;
+  const int tile = (end - 1) / plan.by.steps - lap, start = tile * steps;
   const int from = max(begin - start, 0), to = min(end - start, int(steps));
   if (from >= to) return {kMaxTiles};
   return {int(plan.whole_tiles + (tile << odd) + (cta & odd)),
           {int(from * kInputs), int(to * kInputs)},
           to < steps,
-          from > 0 && to == steps ? int(worker - start / unsigned(plan.share)) : 0};
+          from > 0 && to == steps ? int(worker - start / plan.by.share) : 0};
 }
 
 // Every token meets every channel.
@@ -84,24 +83,23 @@ class Dense {
   // Tiles that run together should share their operands in L2. Tokens cost four times the bytes of 4-bit
   // channels, so the order walks along n in bands of few tokens. The two CTAs of a pair stay side by side.
   QOPS_DEVICE Region<Config> region(unsigned tile) const {
-    constexpr unsigned kBand = 1024 / Config::kTile.tokens;
+    constexpr unsigned kBand = Config::kTile.band();
     const int m = g_.m;
     Region<Config> r{.token = 0, .token_end = m, .gated = Config::kMayGate && plan_.gated};
     if (plan_.token_tiles > 1) {
-      const unsigned top = tile / (kBand * plan_.channel_tiles) * kBand,
+      const unsigned top = tile / plan_.by.channel_tiles / kBand * kBand,
                      height = min(kBand, plan_.token_tiles - top);
       const unsigned odd = plan_.pair - 1, in_band = (tile - top * plan_.channel_tiles) >> odd;
-      r.token = (top + in_band % height) * plan_.tokens;
+      const unsigned column = height == kBand ? in_band / kBand : in_band / plan_.by.last_band;
+      r.token = (top + in_band - column * height) * plan_.tokens;
       r.token_end = min(r.token + plan_.tokens, m);
-      tile = (in_band / height << odd) + (tile & odd);
+      tile = (column << odd) + (tile & odd);
     }
     r.first.part = Config::kHasParts ? (tile >= plan_.part_starts[1]) + (tile >= plan_.part_starts[2]) : 0;
     r.first.channel = (tile - plan_.part_starts[r.first.part]) * (Config::kTile.channels() >> r.gated);
     if constexpr (Config::kHasParts) r.first.channel += plan_.part_done[r.first.part];
     return r;
   }
-
-  QOPS_DEVICE Region<Config> forecast() const { return region(stint_at<Config>(first_turn(), plan_).tile); }
 
  private:
   const Gemm& g_;
@@ -126,7 +124,7 @@ class Grouped {
   // Tall tiles walk in bands, as dense ones do, so that an expert's several tiles share its weights in L2.
   QOPS_DEVICE Region<Config> region(unsigned tile) const {
     constexpr unsigned kBand = Config::kTile.is_tall() ? 8 : 1;
-    const unsigned top = tile / (kBand * plan_.channel_tiles) * kBand,
+    const unsigned top = tile / plan_.by.channel_tiles / kBand * kBand,
                    in_band = tile - top * plan_.channel_tiles;
     const unsigned height = kBand == 1 ? 1 : min(kBand, own_entry().count - top);
     return region_of(list()[top + in_band % height], in_band / height);
@@ -141,15 +139,17 @@ class Grouped {
     return {note.y, note.z, {0, note.w, note.x}, is_gated(), is_gated() ? g_.n / 2 : Config::kPanelChannels};
   }
 
-  // The plan prefetches only where the list is older than the previous kernel. L1 may not know that yet.
+  // The CTA's first region as far as it is known before the previous kernel has finished. The plan prefetches
+  // only where the list is older than that kernel, but L1 may not know that yet.
   QOPS_DEVICE Region<Config> forecast() const {
     const unsigned expert = plan_.prefetch ? *static_cast<const volatile int*>(&own_entry().expert) : 0;
-    return region_of({int(min(expert, groups_.experts - 1u))}, blockIdx.x % plan_.channel_tiles);
+    return region_of({int(min(expert, groups_.experts - 1u))}, blockIdx.x - own_row() * plan_.channel_tiles);
   }
 
  private:
   QOPS_DEVICE const TokenTile* list() const { return own_ ? own_->tiles : groups_.tiles; }
-  QOPS_DEVICE const TokenTile& own_entry() const { return list()[blockIdx.x / plan_.channel_tiles]; }
+  QOPS_DEVICE unsigned own_row() const { return blockIdx.x / plan_.by.channel_tiles; }
+  QOPS_DEVICE const TokenTile& own_entry() const { return list()[own_row()]; }
 
   QOPS_DEVICE Region<Config> region_of(TokenTile rows, int channel_tile) const {
     const int channel = channel_tile * (Config::kTile.channels() >> is_gated());

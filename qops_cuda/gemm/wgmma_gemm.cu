@@ -10,9 +10,7 @@
 // is split evenly, among the warpgroups of a CTA or among several CTAs, each has just one tile.
 #include "experts/gatherer.cuh"
 #include "experts/routing.cuh"
-#include "gemm/mma_step.cuh"
-#include "gemm/ring.cuh"
-#include "gemm/wgmma_step.cuh"
+#include "gemm/stage_loop.cuh"
 #include "ptx/ptx_hopper.cuh"
 #include "runtime/launch.cuh"
 
@@ -86,24 +84,44 @@ struct Cta {
       groups.unsorted.rows[pair] = row;
   }
 
-  // Calls `work(turn, inputs, region)` for each of the CTA's turns, and returns their end.
-  QOPS_DEVICE int for_each_turn(auto work) const {
-    for (int turn = first_turn();; turn += gridDim.x) {
-      const Stint stint = stint_at<Config>(turn, plan);
-      if (stint.tile >= scheduler.tiles()) return turn;
-      const Region<Config> region = scheduler.region(stint.tile);
-      ptx::wait_for_previous_kernel();
-      work(turn, stint.range, region);
-      if (reduces()) return turn + gridDim.x;
+  struct Turn {
+    bool exists;
+    InputRange range;
+    Region<Config> region;
+  };
+
+  QOPS_DEVICE Turn turn_at(int index) const {
+    const Stint stint = stint_at<Config>(index, plan);
+    if (stint.tile >= scheduler.tiles()) return {};
+    return {true, stint.range, scheduler.region(stint.tile)};
+  }
+
+  // Experts must wait to learn theirs.
+  QOPS_DEVICE Turn first_turn_if_dense() const { return Config::kIsGrouped ? Turn{} : turn_at(first_turn()); }
+
+  // Until every warp has initialized its own, in both CTAs of a pair.
+  QOPS_DEVICE void wait_for_barriers() const {
+    ptx::meet_all_roles();
+    if (plan.pair == 2) ptx::cluster_wait();
+  }
+
+  // Calls `work` with each of the CTA's turns, and returns their end.
+  QOPS_DEVICE int for_each_turn(Turn turn, auto work) const {
+    for (int index = first_turn();; index += gridDim.x) {
+      if constexpr (Config::kIsGrouped) turn = turn_at(index);
+      if (!turn.exists) return index;
+      work(index, turn.range, turn.region);
+      if (reduces()) return index + gridDim.x;
+      if constexpr (!Config::kIsGrouped) turn = turn_at(index + gridDim.x);
     }
   }
 
-  QOPS_DEVICE void produce() const {
+  QOPS_DEVICE void produce(const Turn& first) const {
     const bool read_once = Config::kIsGrouped ? !kTile.is_tall() : plan.token_tiles == 1;
     const uint64_t keep = ptx::l2_policy(false), weights = ptx::l2_policy(read_once);
     Ring ring(shared, barriers, plan);
     bool my_turn = blockIdx.x % 2;
-    const int end = for_each_turn([&](int, InputRange range, const Region<Config>& region) {
+    const int end = for_each_turn(first, [&](int, InputRange range, const Region<Config>& region) {
       const int grains = Config::kIsGrouped && !gathers() ? ceil_div(region.tokens(), kTile.grain()) : 0;
 #pragma unroll 1
       for (int k = range.begin; k < range.end; k += kTile.inputs(), ring.advance(), my_turn = !my_turn) {
@@ -122,10 +140,11 @@ struct Cta {
             const int entry_bytes = Config::kInfo.is_marlin() ? room : size_of(table.type);
             char* const panel = stage + offset + p * Config::kPanelEntries * entry_bytes;
             const int column = place.channel >> entry_shift(Config::kInfo, table);
-            if (table.data) ptx::load_box(panel, map, column, group, place.expert, full, keep);
+            if (room > 0 && table.data) ptx::load_box(panel, map, column, group, place.expert, full, keep);
           };
           char* const codes = stage + kStage.codes + p * (kStage.scales - kStage.codes) / Config::kPanels;
           const int first_tile = place.expert * g.tiles() + unsigned(place.channel) / kTileChannels;
+          if (p == 0) ptx::wait_for_previous_kernel();  // here, where all that the load needs is at hand
           ptx::load_box(codes, part.codes, 0, slab, first_tile, full, weights);
           load_table(kStage.scales, part.scales, g.scales, Config::kInfo.scale_bytes);
           load_table(kStage.zeros, part.zeros, g.zeros, Config::kInfo.zero_bytes);
@@ -159,9 +178,10 @@ struct Cta {
   }
 
   // For a copier. `prepare(region)` gives the function that copies its share of a stage at input k.
-  QOPS_DEVICE void copy_into_stages(auto prepare) const {
+  QOPS_DEVICE void copy_into_stages(const Turn& first, auto prepare) const {
+    ptx::wait_for_previous_kernel();
     Ring ring(shared, barriers, plan);
-    for_each_turn([&](int, InputRange range, const Region<Config>& region) {
+    for_each_turn(first, [&](int, InputRange range, const Region<Config>& region) {
       const auto copy = prepare(region);
 #pragma unroll 1
       for (int k = range.begin; k < range.end; k += kTile.inputs(), ring.advance()) {
@@ -174,15 +194,15 @@ struct Cta {
   }
 
   // The warps after the producer's copy what TMA cannot, or one of them posts the mail of stream-K.
-  QOPS_DEVICE void assist(int warp) const {
+  QOPS_DEVICE void assist(const Turn& first, int warp) const {
     if constexpr (Config::kIsGrouped) {
       if (!gathers()) return;
-      copy_into_stages([&](const Region<Config>& region) {
+      copy_into_stages(first, [&](const Region<Config>& region) {
         return Gatherer<Config, kSpareWarps>(g, scheduler.sources() + region.token, region.tokens(), warp);
       });
     } else if constexpr (Config::kInfo.scales_x_groups()) {
       if (warp > 0) return;
-      copy_into_stages([&](const Region<Config>& region) {
+      copy_into_stages(first, [&](const Region<Config>& region) {
         return [&, token = region.token](char* stage, int k) { copy_x_scales<Config>(stage, g, token, k); };
       });
     } else if constexpr (Config::kMayStream) {
@@ -191,7 +211,8 @@ struct Cta {
     }
   }
 
-  QOPS_DEVICE void consume(Seat<kTile> seat) const {
+  QOPS_DEVICE void consume(const Turn& first, Seat<kTile> seat) const {
+    ptx::wait_for_previous_kernel();
     Ring ring(shared, barriers, plan);
     if constexpr (Config::kIsGrouped) {  // experts' tiles may be so short that finding them would show
       for (int left = scheduler.tiles() - blockIdx.x; left > 0; left -= gridDim.x) {
@@ -203,7 +224,8 @@ struct Cta {
       // Only a cluster that has no tile comes here with a split, and it must still finish its barrier.
       if (plan.split > 1) wait_for_inboxes();
     } else {
-      for_each_turn([&](auto... turn) __attribute__((always_inline)) { compute(turn..., ring, seat); });
+      for_each_turn(first,
+                    [&](auto... turn) __attribute__((always_inline)) { compute(turn..., ring, seat); });
     }
     ptx::wait_for_stores_to_read();
   }
@@ -218,7 +240,7 @@ struct Cta {
     }
     Epilogue<Config>::prefetch(all.parts, region);
     typename Config::template SumsOf<kTokens / 8> sums = {};
-    multiply(sums, range, ring, seat);
+    multiply<Config>(sums, range.end - range.begin, ring, g, seat, plan.tokens);
     if constexpr (Config::kMayStream) {
       // Anew, to spare the loop its registers.
       const Stint stint = stint_at<Config>(ptx::uniform(turn), plan);
@@ -227,16 +249,19 @@ struct Cta {
       for (int back = stint.takes_over; back > 0; --back) Relay<Config>::take_over(sums, ring);
     }
     WeightReader<Config>::sort(sums);
-    const Epilogue<Config> epilogue(
-        all.parts, region, Config::kInfo.is_marlin() ? finishing_seat<Config>(seat, plan) : seat, gate());
+    auto epilogue = [&](const Region<Config>& part, Seat<kTile> finisher) {
+      return Epilogue<Config>(all.parts, part, finisher, gate());
+    };
+    const Seat<kTile> twin = WeightReader<Config>::twin(seat);
     wait_for_inboxes();
     if (reduces()) {
       const Team<Config> team{all, plan, shared + plan.inbox, barriers.inbox};
-      reduce_and_store(sums, team.inbox, seat, team, epilogue);
+      reduce_and_store(sums, region, team.inbox, seat, team, epilogue);
     } else if constexpr (Config::kIsGrouped && kTokens <= kUnstagedTokens) {
-      epilogue.store_all(sums);
+      epilogue(region, twin).store_all(sums);
     } else if constexpr (kTile.warps_k == 1) {
-      stage_and_store(sums, shared + plan.inbox, maps.parts[region.first.part].y, region, seat, epilogue);
+      const CUtensorMap& y = maps.parts[region.first.part].y;
+      stage_and_store(sums, shared + plan.inbox, y, region, seat, epilogue(region, twin));
     }
   }
 
@@ -248,42 +273,6 @@ struct Cta {
     } else {
       return all.gate;
     }
-  }
-
-  template <class Sums>
-  QOPS_DEVICE void multiply(Sums& sums, InputRange range, Ring& ring, Seat<kTile> seat) const {
-    const auto release = ring.releaser(seat.lane);
-
-    // TMA packs the rows of x without padding. The rows that an MMA reads past the last token reach only sums
-    // that are never stored.
-    std::conditional_t<kTile.batch == 0, MmaStep<Config>, WgmmaStep<Config>> step(g, seat, plan.tokens);
-    int in_flight = -1;
-    auto take_stage = [&] {
-      const char* const stage = ring.wait_until_full();
-      if constexpr (kTile.batch == 0 || Config::kInfo.scales_sums) {
-        step.multiply(sums, stage);
-        release(ring.index());
-      } else {
-        step.start(sums, stage, [&] { release(in_flight); });
-        in_flight = ring.index();
-      }
-    };
-    if constexpr (Config::kIsGrouped && kTile.batch > 0) {
-      // An iteration first waits for the last batch of the one before. Unless a stage precedes the loop,
-      // ptxas takes that batch's registers for live all round the loop over tiles, and so those of every
-      // width.
-      ptx::pin(sums);
-      const int begin = kMayReduce ? range.begin : 0;
-      take_stage(), ring.advance();
-#pragma unroll 1
-      for (int k = begin + kTile.inputs(); k < ptx::uniform(range.end); k += kTile.inputs(), ring.advance())
-        take_stage();
-    } else {
-#pragma unroll 1
-      for (int left = range.end - range.begin; left > 0; left -= kTile.inputs(), ring.advance()) take_stage();
-    }
-    if constexpr (kTile.batch > 0) step.finish(sums);
-    release(in_flight);
   }
 
   // An inbox of its own is open as soon as its barrier exists, and every thread said so at the start. One
@@ -301,58 +290,60 @@ struct Cta {
   }
 };
 
+QOPS_DEVICE void prefetch_maps(const PartMaps& maps, const Gemm& g, const Plan& plan) {
+  ptx::prefetch_tensor_map(maps.codes);
+  if (g.scales.data) ptx::prefetch_tensor_map(maps.scales);
+  if (g.zeros.data) ptx::prefetch_tensor_map(maps.zeros);
+  if (!plan.reduces) ptx::prefetch_tensor_map(maps.y);
+}
+
 template <class Config>
 __global__ void __launch_bounds__(kRegisters<Config>.threads, Config::kTile.resident)
-    wgmma_gemm(const __grid_constant__ TensorMaps maps, const __grid_constant__ Gemms all,
-               const __grid_constant__ Plan plan, const __grid_constant__ Groups groups) {
+    wgmma_gemm(const __grid_constant__ Plan plan, const __grid_constant__ Gemms all,
+               const __grid_constant__ Groups groups, const __grid_constant__ TensorMaps maps) {
   constexpr Tile kTile = Config::kTile;
   constexpr Registers kShares = kRegisters<Config>;
+  const int warp = ptx::warp_index();
   char* const shared = ptx::shared_memory();
   Barriers& barriers = *reinterpret_cast<Barriers*>(shared + plan.barriers);
-  const int warp = ptx::warp_index();
   const Gemm& g = all.parts[0];
   const Cta<Config> cta{maps, all, g, plan, groups, shared, barriers};
-  Region<Config> first = Config::kIsGrouped ? Region<Config>{} : cta.scheduler.forecast();
 
   // Each initialization costs a fence, so the warps share them out.
   if (ptx::elect_one()) {
-    if (warp == kTile.warps()) {
-      for (int p = 0; p <= first.gated; ++p) {
-        const PartMaps& part = maps.parts[first.panel(p).part];
-        ptx::prefetch_tensor_map(part.codes);
-        if (g.scales.data) ptx::prefetch_tensor_map(part.scales);
-        if (g.zeros.data) ptx::prefetch_tensor_map(part.zeros);
-      }
-      ptx::prefetch_tensor_map(maps.x);
-      barriers.inbox.init(1);
-    }
 #pragma unroll 1
-    for (int stage = warp; stage < plan.stages; stage += kShares.threads / 32) {
+    for (int stage = warp; warp < kTile.warps() && stage < plan.stages; stage += kTile.warps()) {
       barriers.full[stage].init(1 + cta.copiers());
       barriers.empty[stage].init(kTile.warps() * plan.pair);
     }
+    if (warp == kTile.warps()) barriers.inbox.init(1), ptx::prefetch_tensor_map(maps.x);
+    if (const int part = kTile.warps() - 1 - warp; unsigned(part) < all.count)
+      prefetch_maps(maps.parts[part], g, plan);
     ptx::publish_barriers();
   }
-  if (warp > kTile.warps() && cta.own_list()) cta.sort();
-  __syncthreads();
   if (plan.pair == 2 || (plan.cluster_split() > 1 && !cta.inbox_reuses_ring())) ptx::cluster_arrive();
-  if (plan.pair == 2) ptx::cluster_wait();
 
+  // The roles find their first turn apart, since only the consumers can keep theirs in uniform registers.
   if (warp >= kTile.warps()) {
+    if (warp > kTile.warps() && cta.own_list()) cta.sort();
+    const auto first = cta.first_turn_if_dense();
+    cta.wait_for_barriers();
     if constexpr (kShares.borrowed) ptx::shrink_registers<kShares.producer>();
-    if (warp == kTile.warps() && ptx::elect_one()) cta.produce();
-    if (warp > kTile.warps()) cta.assist(warp - kTile.warps() - 1);
+    if (warp == kTile.warps() && ptx::elect_one()) cta.produce(first);
+    if (warp > kTile.warps()) cta.assist(first, warp - kTile.warps() - 1);
     __syncwarp();
     if (plan.cluster_split() > 1) cta.wait_for_inboxes();
   } else {
-    if (Config::kIsGrouped) first = cta.scheduler.forecast();
-#pragma unroll 1
-    for (int p = 0; p < Config::kPanels; ++p) {
-      prefetch_weights<Config>(all.parts[first.panel(p).part], plan, first.panel(p),
-                               stint_at<Config>(first_turn(), plan).range);
+    const Seat<kTile> seat(warp);
+    const auto first = cta.first_turn_if_dense();
+    cta.wait_for_barriers();
+    if constexpr (Config::kIsGrouped) {
+      prefetch_weights(all.parts, plan, cta.scheduler.forecast(), inputs_of(blockIdx.y, plan), seat);
+    } else {
+      prefetch_weights(all.parts, plan, first.region, first.range, seat);
     }
     if constexpr (kShares.borrowed) ptx::grow_registers<kShares.consumer>();
-    cta.consume(Seat<kTile>(warp));
+    cta.consume(first, seat);
   }
 }
 
@@ -366,7 +357,7 @@ void launch_wgmma(const Gemms& all, const Plan& plan, const Groups& groups, Queu
         const int width = plan.split > plan.cluster_split() ? plan.pair : plan.clusters;
         const Shape shape{dim3(width, plan.split, plan.clusters / width), kRegisters<Config>.threads,
                           plan.shared_bytes, plan.cluster_split(), plan.pair};
-        launch<wgmma_gemm<Config>, kWgmmaSharedBytes>(shape, queue, maps, all, plan, groups);
+        launch<wgmma_gemm<Config>, kWgmmaSharedBytes>(shape, queue, plan, all, groups, maps);
       });
 }
 

@@ -167,10 +167,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1) quantize_groups(const TokenQua
 
 template <class From, bool kIntegers>
 void launch_for(const TokenQuantization& q, Queue queue) {
-  // Few tokens finish soonest with a thread for each piece. Many want small CTAs, several to an SM, so that
-  // the loads of one overlap the stores of another.
-  const int per_thread = q.m > 128 ? 8 / sizeof(From) : 1;
-  const int threads = std::min(round_up(ceil_div(q.k, kPieceInputs * per_thread), 32), kMaxThreads);
+  // CTAs that start early crowd onto the first SMs that the last kernel leaves, unless they are large. So a
+  // thread takes several pieces only where a large GPU has too few threads for one each.
+  constexpr int64_t kThreadsAtOnce = 128 * kMaxThreads;
+  const int pieces = ceil_div(q.k, kPieceInputs);
+  const int per_thread = std::min<int64_t>(ceil_div(int64_t{q.m} * pieces, kThreadsAtOnce), 8 / sizeof(From));
+  const int threads = std::min(round_up(ceil_div(pieces, per_thread), 32), kMaxThreads);
   const Shape shape = pass_over_tokens(q.m, threads);
   q.in_groups ? launch<quantize_groups<From, kIntegers>>(shape, queue, q)
               : launch<quantize_rows<From, kIntegers>>(shape, queue, q);

@@ -68,13 +68,17 @@ QOPS_DEVICE void arrive_at(uint32_t address) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
 }
 
-// Stores into another CTA, and counts the bytes on that CTA's `arrived`.
-QOPS_DEVICE void send(int rank, void* place, uint4 v, Barrier& arrived) {
+// Stores into another CTA, and counts the bytes on a barrier of that CTA.
+QOPS_DEVICE void send(uint32_t address, uint4 v, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-          in_cta(rank, shared_address(place))),
-      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(in_cta(rank, arrived.address()))
+          address),
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(barrier)
       : "memory");
+}
+
+QOPS_DEVICE void send(int rank, void* place, uint4 v, Barrier& arrived) {
+  send(in_cta(rank, shared_address(place)), v, in_cta(rank, arrived.address()));
 }
 
 // True in one lane of the warp.
@@ -148,7 +152,8 @@ QOPS_DEVICE void sync_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, 128;" ::"r"(2 + warpgroup) : "memory");
 }
 
-// Barrier 1 again, for two warpgroups that reach it at different instructions, which `bar.sync` forbids.
+// Barriers 0 and 1 again, for warps that reach them at different instructions, which `bar.sync` forbids.
+QOPS_DEVICE void meet_all_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
 QOPS_DEVICE void meet_other_warpgroup() { asm volatile("barrier.sync 1, 256;" ::: "memory"); }
 
 // Barrier 5, at which some of `kThreads` threads wait for the others to pass by.

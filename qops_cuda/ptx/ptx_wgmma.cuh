@@ -5,14 +5,13 @@
 
 namespace qops::ptx {
 
-// Describes 32 bytes of x, in rows of 128 swizzled bytes: the start address and the 1024 bytes from one
-// group of 8 tokens to the next, both in units of 16 bytes, and the swizzle mode.
-QOPS_DEVICE uint64_t x_descriptor(const void* x) {
-  return (shared_address(x) & 0x3ffff) >> 4 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
-}
+// wgmma counts shared memory in pieces of 16 bytes.
+QOPS_DEVICE int piece_at(const void* p) { return (shared_address(p) & 0x3ffff) / 16; }
 
-QOPS_DEVICE uint64_t advance(uint64_t descriptor, int bytes) {
-  return descriptor >> 32 << 32 | uint32_t(descriptor) + (bytes >> 4);  // no carry to compute
+// Describes 32 bytes of x, in rows of 128 swizzled bytes: the first piece, the 1024 bytes from one group of 8
+// tokens to the next, and the swizzle mode.
+QOPS_DEVICE uint64_t x_descriptor(uint32_t piece) {
+  return piece | uint64_t{1024 / 16} << 32 | uint64_t{1} << 62;
 }
 
 // Orders earlier writes to fragments and sums before the wgmmas that follow.

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import qops
 from qops.backends import cuda
 from qops.layout import pack, pack_tokens
 from qops.ops import a8, linear
+from qops.scheme import PlainWeight, Scheme
 from tests.ops.test_many import Call, run
 from tests.support.weights import (
     A8_KINDS,
@@ -34,14 +36,16 @@ def operands(kind, m, n, k, dtype=torch.bfloat16):
 def every_plan(loop, splits, n):
     """Forces each tile in turn, with each split that the loop has for it. Yields a number of tokens to try."""
     for tile, name in enumerate(cuda.tile_names(loop)):
-        tokens = int(name.split("x")[0])
+        tokens, channels, _ = map(int, name.split("x"))
         for split, m in zip(splits, (tokens + 3, tokens, 1, tokens + 9), strict=False):
             with cuda.tuning(tile, split, pair=1):
                 yield m
         if loop == "wgmma" and tokens >= 64 and n % 8 == 0:
             with cuda.tuning(tile, pair=2):
                 yield tokens + 5
-        for split, pair in ((7, 1), (3, 1 + (tokens > 16))) if loop == "wgmma" else ():
+        # Seven take the most shared memory, and more warps than the narrowest tiles have.
+        most = 8 if tokens * channels > 2**15 else 4 if tokens > channels else 7
+        for split, pair in ((most, 1), (3, 1 + (tokens > 16))) if loop == "wgmma" else ():
             with cuda.tuning(tile, split, pair=pair, mail=1):
                 yield tokens - 1
 
@@ -94,6 +98,31 @@ def test_tokens_scaled_in_groups_over_more_tiles_than_run_at_once(loop):
     assert_linear_a8(y, q, scales, plain, torch.bfloat16)
 
 
+@pytest.mark.parametrize("rows", [8, 32, 128])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_scale_of_a_symmetric_weight(loop, dtype, rows):
+    """In order of size, so that the usual ones lie in tiles of their own and meet the faster decoder."""
+    scales = torch.arange(-(2**15), 2**15, device="cuda").short().view(dtype)
+    scales = scales[(scales * 8).isfinite()]
+    codes = (torch.arange(len(scales), device="cuda")[:, None] + torch.arange(128, device="cuda")) % 16
+    plain = PlainWeight(Scheme("int4", 128), codes.byte(), scales[:, None])
+    w, expected = pack(plain, dtype), plain.dequantize(dtype)
+    y = torch.cat([linear(x, w) for x in torch.eye(128, dtype=dtype, device="cuda").split(rows)]).T
+    is_tiny = scales.double().abs() < 2.0**-120
+    assert torch.equal(y[~is_tiny], expected[~is_tiny])
+    assert (y[is_tiny].double() - expected[is_tiny].double()).abs().max() <= 2.0**-123
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_zero_points_at_the_middle_give_the_bits_of_none(loop, dtype):
+    x, plain, w, bias = operands("int4_sym_outliers", 300, 1000, 4096, dtype)
+    explicit = pack(replace(plain, zeros=torch.full_like(plain.scales, 8, dtype=torch.uint8)), dtype)
+    assert w.zeros is None and explicit.zeros is not None and plain.scales.abs().max() > 2
+    for tile in range(len(cuda.tile_names(loop))):
+        with cuda.tuning(tile, split=1, pair=1, channel_tiles=0, mail=0):
+            assert torch.equal(linear(x, w, bias), linear(x, explicit, bias))
+
+
 def test_a_green_context_stays_current(loop):
     if not getattr(getattr(torch.cuda, "green_contexts", None), "SUPPORTED", False):
         pytest.skip("this PyTorch has no green contexts")
@@ -107,10 +136,10 @@ def test_a_green_context_stays_current(loop):
 
 
 @pytest.mark.parametrize("stages", [2, 3])
-@pytest.mark.parametrize("k", [64, 1344])
-def test_more_tiles_than_run_at_once(loop, k, stages):
+@pytest.mark.parametrize(("kind", "k"), [("int4_g128", 64), ("int4_g128", 1344), ("int4_sym_outliers", 1344)])
+def test_more_tiles_than_run_at_once(loop, kind, k, stages):
     m, n = 2100, 4160
-    x, plain, w, bias = operands("int4_g128", m, n, k)
+    x, plain, w, bias = operands(kind, m, n, k)
     for tile, name in enumerate(cuda.tile_names(loop)):
         for pair in (1, 2) if loop == "wgmma" and int(name.split("x")[0]) >= 64 else (1,):
             poison_allocator(2 * m * n, "cuda")
@@ -130,7 +159,7 @@ def streamed(call, tile, pair):
 
 @pytest.mark.parametrize("loop", ["wgmma"], indirect=True)
 @pytest.mark.parametrize("waves", [0.4, 0.9, 1.3, 2.6])
-@pytest.mark.parametrize("kind", ["int4_g128", "int8_g32", "qqq_g128", "a8_fp8_g128"])
+@pytest.mark.parametrize("kind", ["int4_g128", "int4_sym_outliers", "int8_g32", "qqq_g128", "a8_fp8_g128"])
 def test_stream_k_with_any_number_of_waves(loop, kind, waves):
     n, dtype, results = 4152, torch.bfloat16, 0
     x, plain, w, bias = operands(kind, 5000, n, 1344)

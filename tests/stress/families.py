@@ -1,9 +1,11 @@
 """A small call for each kernel, and for each way in which its CTAs work together.
 
-Run as a module, it makes them all once, for compute-sanitizer to watch.
+Run as a module, it makes each once, for compute-sanitizer to watch: all, or those whose names match a pattern.
 """
 
 import functools
+import re
+import sys
 
 import torch
 
@@ -112,6 +114,10 @@ def families():
             "wgmma", "int4_g128", 100, 520, 2048, tile="128x128x128", split=4, pair=2, mail=1
         ),
         "wgmma, stream-K": gemm("wgmma", "int4_g128", 500, 2304, 640, tile="64x192x128", split=1, mail=1),
+        "wgmma, one warpgroup": gemm(
+            "wgmma", "int4_g128", 200, 328, 1024, tile="112x64x128", split=1, pair=2
+        ),
+        "wgmma, two decoders": gemm("wgmma", "int4_sym_outliers", 30, 1000, 4096, tile="32x128x128", split=3),
         "wgmma, gate": gate(20),
         "wgmma, int8": gemm("wgmma", "qqq_g128", 70, 200, 2048),
         "wgmma, fp8": gemm("wgmma", "a8_fp8_g128", 130, 200, 1024, tile="128x128x128"),
@@ -124,6 +130,7 @@ def families():
 
 if __name__ == "__main__":
     for name, call in families().items():
-        print(name, flush=True)
-        call()
-        torch.cuda.synchronize()
+        if all(re.search(pattern, name) for pattern in sys.argv[1:]):
+            print(name, flush=True)
+            call()
+            torch.cuda.synchronize()

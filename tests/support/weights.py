@@ -7,6 +7,7 @@ from qops.scheme import PlainWeight, Scheme, code_values, scale_values
 # name: (weight type, group size, features)
 KINDS = {
     "int4_sym_g128": ("int4", 128, ()),
+    "int4_sym_outliers": ("int4", 128, ("outliers",)),
     "int4_g128": ("int4", 128, ("zeros",)),
     "int4_g256": ("int4", 256, ("zeros",)),
     "int4_g64": ("int4", 64, ("zeros",)),
@@ -77,6 +78,9 @@ def random_plain(kind, n, k, dtype=torch.bfloat16, device="cpu"):
     elif weight_type == "qqq":  # from 16 up these saturate, and those on a grid of quarters give ties
         scales = uniform(table) * 16
         scales = torch.where(integers(0, 4, table) == 0, (scales * 4).round() / 4, scales).half()
+
+    if "outliers" in features:  # few enough that a CUDA kernel changes its decoder in the middle of a tile
+        scales *= torch.where(torch.rand(table, device=device) < 1 / 2000, 256, 0.75)
 
     extra = {}
     if "zeros" in features:

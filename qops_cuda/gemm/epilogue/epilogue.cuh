@@ -129,8 +129,7 @@ class Epilogue {
       : g_(parts[region.first.part]),
         gate_(gate),
         row_(plane * g_.m + region.token + seat.first_token()),
-        tokens_(region.tokens()),
-        own_tokens_(tokens_ - seat.first_token()) {
+        own_tokens_(region.tokens() - seat.first_token()) {
 #pragma unroll
     for (int s = 0; s < kTile.strips; ++s) {
       const Place place = region.panel(s % Config::kPanels);
@@ -145,9 +144,6 @@ class Epilogue {
   }
 
   QOPS_DEVICE bool is_gated() const { return Config::kMayGate && gate_.is_on(); }
-
-  // How many of the tile's quads hold any token.
-  QOPS_DEVICE int quads() const { return ceil_div(tokens_, 8); }
 
   QOPS_DEVICE bool is_plain() const { return Config::kIsGrouped || g_.has_plain_output(); }
 
@@ -208,21 +204,27 @@ class Epilogue {
     is_gated() ? all_quads(std::true_type{}) : all_quads(std::false_type{});
   }
 
-  QOPS_DEVICE void store_word(int s, int token, uint32_t word) const {
-    const int64_t first = int64_t{row_} * g_.n + pairs_[0].channel();
-    uint16_t* const place =
-        static_cast<uint16_t*>(g_.out.y) + first + int64_t{token} * g_.n + s * kTile.warps_n * kStripChannels;
-    ptx::store_if(token < own_tokens_ && pairs_[s].channel() < g_.n, place, word);
+  // Gives a `take` that writes to y, and counts its tokens from `quad`.
+  QOPS_DEVICE auto word_storer(int quad = 0) const {
+    const unsigned pitch = g_.n * 2;
+    char* const first =
+        static_cast<char*>(g_.out.y) + uint64_t{pitch} * unsigned(row_ + quad * 8) + pairs_[0].channel() * 2;
+    int tokens[kTile.strips];
+#pragma unroll
+    for (int s = 0; s < kTile.strips; ++s)
+      tokens[s] = pairs_[s].channel() < g_.n ? own_tokens_ - quad * 8 : 0;
+    return [=](int s, int token, uint32_t word) {
+      char* const place = first + uint64_t{pitch} * token + s * kTile.warps_n * kStripChannels * 2;
+      ptx::store_if(token < tokens[s], place, word);
+    };
   }
 
-  QOPS_DEVICE void store_all(const auto& sums) const {
-    for_each_word(sums, [&](int s, int token, uint32_t word) { store_word(s, token, word); });
-  }
+  QOPS_DEVICE void store_all(const auto& sums) const { for_each_word(sums, word_storer()); }
 
  private:
   const Gemm& g_;
   Gate gate_;
-  int row_, tokens_, own_tokens_;
+  int row_, own_tokens_;
   ChannelPair pairs_[kTile.strips];
 };
 

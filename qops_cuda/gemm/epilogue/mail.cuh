@@ -91,40 +91,51 @@ class Relay {
 //
 // In a cluster they write into each other's inboxes. A CTA outlives all that is sent to it, because it waits
 // for those bytes, and nobody reads from another CTA; so no barrier is needed before exit. By mail they write
-// into an image of that inbox, from which its owner copies each sender's pieces as they arrive.
+// into an image of that inbox, from which its owner copies each sender's piece as it arrives.
 template <class Config>
 struct Team {
   const Gemms& all;
   const Plan& plan;
   char* inbox;
   ptx::Barrier& arrived;
-  int rank = blockIdx.y, split = plan.split;
+  int rank = blockIdx.y, split = plan.split, columns = plan.columns, quads_each = plan.quads_each;
+  IntegerDivisor by_columns = plan.by.columns;
 
-  QOPS_DEVICE void send(int owner, void* place, uint4 sum) const {
+  // Calls `post(write)`, where `write(offset, sum)` counts its quads from `place` in the owner's inbox.
+  template <class Quad>
+  QOPS_DEVICE void send(int owner, Quad* place, auto post) const {
     if (by_mail()) {
-      __stcg(reinterpret_cast<uint4*>(box_of(owner).sums() + (static_cast<char*>(place) - inbox)), sum);
+      Quad* const far =
+          reinterpret_cast<Quad*>(box_of(owner).sums()) + int(place - reinterpret_cast<Quad*>(inbox));
+      post([&](int offset, Quad sum) { __stcg(far + offset, sum); });
     } else {
-      ptx::send(owner, place, sum, arrived);
+      const uint32_t far = ptx::in_cta(owner, ptx::shared_address(place));
+      const uint32_t counter = ptx::in_cta(owner, arrived.address());
+      post([&](int offset, Quad sum) {
+        ptx::send(far + offset * sizeof(Quad), reinterpret_cast<uint4&>(sum), counter);
+      });
     }
   }
 
-  // Once all of this CTA's warps have sent. Each of the inbox's `slots` has a piece from every CTA.
-  QOPS_DEVICE void receive(int slots, int piece_bytes) const {
-    if (const int other = ptx::warp_index();
-        by_mail() && other < split && other != rank && ptx::elect_one()) {
+  // Once all of this CTA's warps have sent. Every other CTA owes it `bytes`, if those are any.
+  QOPS_DEVICE void ask(int bytes, int pitch) const {
+    if (threadIdx.x == 0 && expects(bytes)) arrived.arrive_expecting((split - 1) * bytes);
+    if (!by_mail()) return;
+    if (const int other = ptx::warp_index(); other < split && other != rank && ptx::elect_one()) {
       box_of(other).raise(rank);
       box_of(rank).wait(other);
-#pragma unroll 1
-      for (int at = other * piece_bytes; at < slots * split * piece_bytes; at += split * piece_bytes)
-        ptx::load_bytes(inbox + at, box_of(rank).sums() + at, piece_bytes, arrived);
+      if (bytes > 0)
+        ptx::load_bytes(inbox + other * pitch, box_of(rank).sums() + other * pitch, bytes, arrived);
     }
     __syncwarp();
-    if (slots == 0 || split == 1) return;
-    if (threadIdx.x == 0) arrived.arrive_expecting(slots * (split - 1) * piece_bytes);
-    arrived.wait_for_cluster(0);
+  }
+
+  QOPS_DEVICE void wait(int bytes) const {
+    if (expects(bytes)) arrived.wait_for_cluster(0);
   }
 
  private:
+  QOPS_DEVICE bool expects(int bytes) const { return bytes > 0 && split > 1; }
   QOPS_DEVICE bool by_mail() const { return !Config::kIsGrouped && plan.mail; }
   QOPS_DEVICE Mailbox box_of(int other) const { return {all, plan, first_turn() * split + other}; }
 };

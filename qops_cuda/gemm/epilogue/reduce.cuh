@@ -2,11 +2,14 @@
 //
 // Awkward outputs pass through here even when there is nothing to add, to get a loop that is not unrolled.
 //
-// All of those warps hold the same fragment layout, so nothing is transposed. Quads are dealt out to the
-// CTAs in turn. Each lane posts its sums to the owner's inbox, and there the lane in the twin seat adds them
-// in the order of k. There are no atomics, and the bits do not depend on who arrives first.
+// All of those warps hold the same fragment layout, so nothing is transposed. Each CTA owns a run of the
+// columns of warps. A lane posts all of its sums to the inbox of one owner, whose warps share out the quads
+// and add them in the order of k. There are no atomics, and the bits do not depend on who arrives first.
 //
-//   inbox[quad / split][source: rank, warp_k][strip][lane]
+//   inbox[source: rank][column][source: warp_k][strip][quad][lane]
+//
+// Few warps run this, and only once, so each instruction shows in the kernel's time. Hence a layout in which
+// a lane needs just one address.
 #pragma once
 
 #include "gemm/epilogue/epilogue.cuh"
@@ -14,90 +17,98 @@
 namespace qops {
 
 // The exchange of a CTA that has no peers.
+template <Tile kTile>
 struct Alone {
-  static constexpr int rank = 0, split = 1;
-  QOPS_DEVICE void send(int, void*, uint4) const {}
-  QOPS_DEVICE void receive(int, int) const {}
+  static constexpr int rank = 0, split = 1, columns = kTile.warps_n,
+                       quads_each = ceil_div(kTile.quads(), kTile.warps_k);
+  static constexpr unsigned by_columns = columns;
+  QOPS_DEVICE void send(int, void*, auto) const {}
+  QOPS_DEVICE void ask(int, int) const {}
+  QOPS_DEVICE void wait(int) const {}
 };
 
-// The seat whose results a lane finishes, in a layout with twins. Only an inbox lets it pick its own.
-template <class Config>
-QOPS_DEVICE Seat<Config::kTile> finishing_seat(Seat<Config::kTile> seat, const Plan& plan) {
-  return Config::kTile.warps_k > 1 || plan.reduces ? seat : WeightReader<Config>::twin(seat);
-}
-
 // Every computing warp calls this, once nothing else uses `inbox` in any CTA of the exchange.
+// `make_epilogue(region, seat)` is called while the sums travel.
 template <class Config, class Quad, int kStrips, int kQuads, class Exchange>
-QOPS_DEVICE void reduce_and_store(const Quad (&sums)[kStrips][kQuads], char* inbox, Seat<Config::kTile> seat,
-                                  const Exchange& exchange, const Epilogue<Config>& epilogue) {
+QOPS_DEVICE void reduce_and_store(const Quad (&sums)[kStrips][kQuads], Region<Config> region, char* inbox,
+                                  Seat<Config::kTile> seat, const Exchange& exchange, auto make_epilogue) {
   constexpr Tile kTile = Config::kTile;
-  constexpr int kStripPitch = kTile.warps_n * 32, kSourcePitch = kTile.strips * kStripPitch;
-  const int rank = exchange.rank, split = exchange.split;
-  const int slot_pitch = split * kTile.warps_k * kSourcePitch;
-  auto in_inbox = [&](auto s) { return reinterpret_cast<Quad*>(inbox) + s.warp_n * 32 + s.lane; };
-  Quad *const seat_in_inbox = in_inbox(seat), *const twin_in_inbox =
-                                                  in_inbox(WeightReader<Config>::twin(seat));
+  constexpr int kStripPitch = kQuads * 32, kWarpPitch = kStrips * kStripPitch;
+  constexpr int kColumnPitch = kTile.warps_k * kWarpPitch;
+  const int rank = exchange.rank, columns = exchange.columns, rank_pitch = columns * kColumnPitch;
 
-  Quad* place = seat_in_inbox + (rank * kTile.warps_k + seat.warp_k) * kSourcePitch;
-  int owner = 0, owned = 0;
+  const Seat<kTile> twin = WeightReader<Config>::twin(seat);
+  const int owner = twin.warp_n / exchange.by_columns;
+  Quad* const place = reinterpret_cast<Quad*>(inbox) + (rank - owner) * rank_pitch +
+                      twin.warp_n * kColumnPitch + seat.warp_k * kWarpPitch + twin.lane;
+  auto post = [&](auto write) {
 #pragma unroll
-  for (int quad = 0; quad < kQuads; ++quad) {
-    if (quad >= epilogue.quads()) break;
+    for (int i = 0; i < kStrips * kQuads; ++i) write(i * 32, sums[i / kQuads][i % kQuads]);
+  };
+  if (owner == rank) {
+    post([&](int offset, Quad sum) { place[offset] = sum; });
+  } else {
+    exchange.send(owner, place, post);
+  }
+  ptx::sync_threads<kTile.warps() * 32>();
+  const int owned = min(kTile.warps_n - rank * columns, columns), bytes = owned * kColumnPitch * sizeof(Quad);
+  exchange.ask(bytes, rank_pitch * sizeof(Quad));
+
+  // From here on, a warp finishes a run of the quads in one column.
+  const int warp = seat.warp_k * kTile.warps_n + seat.warp_n, run = warp / exchange.by_columns;
+  const int column = warp - run * columns, first = run * exchange.quads_each;
+  seat.warp_n = rank * columns + column;
+  region.token += first * 8;
+  region.token_end = min(region.token_end, region.token + exchange.quads_each * 8);
+  if (column >= owned || region.tokens() <= 0) return;
+  const Epilogue<Config> epilogue = make_epilogue(region, seat);
+
+  const Quad* const own = reinterpret_cast<Quad*>(inbox) + column * kColumnPitch + seat.lane;
+  auto add_up = [&]<int kAtOnce>(Quad(&totals)[kAtOnce][kStrips], int quad) {
+    const Quad* places[kAtOnce];
 #pragma unroll
-    for (int s = 0; s < kTile.strips; ++s) {
-      if (owner == rank) {
-        place[s * kStripPitch] = sums[s][quad];
-      } else {
-        exchange.send(owner, place + s * kStripPitch, reinterpret_cast<const uint4&>(sums[s][quad]));
+    for (int i = 0; i < kAtOnce; ++i) places[i] = own + min(first + quad + i, kQuads - 1) * 32;
+    auto add = [&](int source, bool is_first) {
+#pragma unroll
+      for (int j = 0; j < kTile.warps_k * kAtOnce * kStrips; ++j) {
+        const int warp_k = j / (kAtOnce * kStrips), i = j / kStrips % kAtOnce, s = j % kStrips;
+        const Quad v = places[i][source * rank_pitch + warp_k * kWarpPitch + s * kStripPitch];
+        totals[i][s] = is_first && warp_k == 0 ? v : plus(totals[i][s], v);
       }
+    };
+    add(0, true);
+#pragma unroll 1
+    for (int source = 1; source < exchange.split; ++source) add(source, false);
+  };
+
+  if (!epilogue.is_plain()) {
+    exchange.wait(bytes);
+#pragma unroll 1
+    for (int quad = 0; quad * 8 < region.tokens(); ++quad) {
+      Quad totals[1][kStrips];
+      add_up(totals, quad);
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) epilogue.store(s, quad, totals[0][s]);
     }
-    owned += owner == rank;
-    if (++owner == split) owner = 0, place += slot_pitch;
+    return;
   }
 
   // The inbox is far away, so a warp keeps several of its quads on their way at once.
-  constexpr int kAtOnce = std::min(4 / kTile.strips, ceil_div(kTile.quads(), 2));
-  auto slot_at = [&](int first, int i) { return first + i * kTile.warps_k; };
-  auto add_up = [&](auto& totals, int first) {
+  constexpr int kAtOnce = std::min(4 / kStrips, ceil_div(kQuads, 2 * kTile.warps_k));
 #pragma unroll 1
-    for (int source = 0; source < split * kTile.warps_k; ++source) {
+  for (int quad = 0; quad * 8 < region.tokens(); quad += kAtOnce) {
+    float2 scales[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < sizeof(totals) / sizeof(Quad); ++i) {
-        const int slot = min(slot_at(first, i / kTile.strips), owned - 1), s = i % kTile.strips;
-        const Quad v = twin_in_inbox[slot * slot_pitch + source * kSourcePitch + s * kStripPitch];
-        Quad& total = totals[i / kTile.strips][s];
-        total = plus(total, v);
-      }
-    }
-  };
-  float2 scales[kAtOnce];
-  auto load_scales = [&](int first) {
+    for (int i = 0; i < kAtOnce; ++i) scales[i] = epilogue.token_scales(quad + i);
+    const auto store = epilogue.word_storer(quad);
+    exchange.wait(bytes);
+    Quad totals[kAtOnce][kStrips];
+    add_up(totals, quad);
+    auto finish = [&](bool with_gate) {
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) scales[i] = epilogue.token_scales(slot_at(first, i) * split + rank);
-  };
-  load_scales(seat.warp_k);
-  ptx::sync_threads<kTile.warps() * 32>();
-  exchange.receive(owned, kTile.warps_k * kSourcePitch * sizeof(Quad));
-
-  if (epilogue.is_plain()) {
-#pragma unroll 1
-    for (int first = seat.warp_k; first < owned; first = slot_at(first, kAtOnce), load_scales(first)) {
-      Quad totals[kAtOnce][kTile.strips] = {};
-      add_up(totals, first);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        epilogue.for_each_word(slot_at(first, i) * split + rank, totals[i], scales[i], epilogue.is_gated(),
-                               [&](int s, int token, uint32_t word) { epilogue.store_word(s, token, word); });
-      }
-    }
-  } else {
-#pragma unroll 1
-    for (int slot = seat.warp_k; slot < owned; slot += kTile.warps_k) {
-      Quad totals[1][kTile.strips] = {};
-      add_up(totals, slot);
-#pragma unroll
-      for (int s = 0; s < kTile.strips; ++s) epilogue.store(s, slot * split + rank, totals[0][s]);
-    }
+      for (int i = 0; i < kAtOnce; ++i) epilogue.for_each_word(i, totals[i], scales[i], with_gate, store);
+    };
+    epilogue.is_gated() ? finish(true) : finish(false);
   }
 }
 

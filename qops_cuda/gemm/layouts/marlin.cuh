@@ -66,6 +66,8 @@ class MarlinReader {
     fetch(0);
   }
 
+  QOPS_DEVICE bool declines() const { return false; }
+
   QOPS_DEVICE void decode(uint32_t (&a)[kTile.strips][4], int k) {
     const int slab = k % kChunkInputs / kMarlinSlabInputs;
 #pragma unroll

@@ -24,12 +24,18 @@ class PackedReader {
     const int first_input = seat.warp_k * kTile.step;
     words_offset_ =
         ptx::keep(strip_offset(seat.warp_n) + first_input / kChunkInputs * kChunkPitch + seat.lane * 16);
-    first_entry_ = ptx::keep((first_input >> group_shift()) * Config::kPanelChannels + seat.channel(0));
+    const int row = (first_input >> group_shift()) * Config::kPanelChannels;
+    first_entry_ = ptx::keep(row + seat.channel(0));
+    // The warps of a wgmma must agree, so each of them watches all of their scales.
+    if constexpr (Config::kMayDecline)
+      watched_entry_ =
+          kTile.batch ? ptx::keep(row + seat.warp_n / 4 * kTileChannels + seat.lane * 2) : first_entry_;
   }
 
   QOPS_DEVICE void open(const char* stage) {
     stage_ = stage;
     fetch(0);
+    if constexpr (Config::kMayDecline) declines_ = has_unusual_scales();
   }
 
   QOPS_DEVICE void decode(uint32_t (&a)[kTile.strips][4], int k) {
@@ -49,6 +55,8 @@ class PackedReader {
     if (k + kInfo.fragment_inputs() < kTile.step) fetch(k + kInfo.fragment_inputs());
   }
 
+  QOPS_DEVICE bool declines() const { return declines_; }
+
   // The decoder of the next fragment.
   QOPS_DEVICE const auto& group(int s) const { return groups_[s]; }
 
@@ -57,6 +65,17 @@ class PackedReader {
   QOPS_DEVICE static Seat<kTile> twin(Seat<kTile> seat) { return seat; }
 
  private:
+  QOPS_DEVICE bool has_unusual_scales() const {
+    bool is_unusual = false;
+#pragma unroll
+    for (int k = 0; k < kTile.step; k += kInfo.group_inputs) {
+#pragma unroll
+      for (int s = 0; s < kTile.strips; ++s)
+        is_unusual |= Config::Decoder::is_unusual(scales_at(entry_at(watched_entry_, k, s)));
+    }
+    return __any_sync(~0u, is_unusual);
+  }
+
   // Loads whatever starts at input k.
   QOPS_DEVICE void fetch(int k) {
 #pragma unroll
@@ -66,11 +85,18 @@ class PackedReader {
         words_[s] = ptx::load_shared(stage_ + Config::kStage.codes + words_offset_ + offset);
       }
       if (k % kInfo.group_inputs == 0) {
-        const int entry = first_entry_ + (k >> group_shift()) * Config::kPanelChannels + s * kStripEntries;
-        groups_[s] = {{stage_ + Config::kStage.scales, g_.scales.type, entry},
-                      {stage_ + Config::kStage.zeros, g_.zeros.type, entry}};
+        const int entry = entry_at(first_entry_, k, s);
+        groups_[s] = {scales_at(entry), {stage_ + Config::kStage.zeros, g_.zeros.type, entry}};
       }
     }
+  }
+
+  QOPS_DEVICE int entry_at(int first, int k, int s) const {
+    return first + (k >> group_shift()) * Config::kPanelChannels + s * kStripEntries;
+  }
+
+  QOPS_DEVICE Entries scales_at(int entry) const {
+    return {stage_ + Config::kStage.scales, g_.scales.type, entry};
   }
 
   // Byte scales come only in groups of the format's own size, which makes their addresses constants.
@@ -82,8 +108,9 @@ class PackedReader {
   }
 
   const Gemm& g_;
-  int words_offset_, first_entry_;
+  int words_offset_, first_entry_, watched_entry_;
   const char* stage_;
+  bool declines_ = false;
   typename Config::Decoder groups_[kTile.strips];
   uint4 words_[kTile.strips];
 };

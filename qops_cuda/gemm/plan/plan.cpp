@@ -66,13 +66,15 @@ int usual_stages(const Workload& work, Tile tile, const Plan& plan) {
   const bool one_each = likely_tiles(work, plan) <= seats(work, plan);
   if (work.experts && tile.resident > 1)  // the second GEMM waits beside the first, with one CTA to an SM
     return !one_each ? 3 : work.follows_pass ? 4 : work.gpu.sm_shared_bytes / 2 / stage_bytes + 1;
-  if (tile.resident > 1 && !one_each) return 4;
+  const int that_fit = work.gpu.sm_shared_bytes / tile.resident / (stage_bytes + 512);
+  const int least = tile.batch && looks_ahead(tile, work.format) ? std::clamp(that_fit, 4, 6) : 4;
+  if (tile.resident > 1 && !one_each) return least;
   const double instructions =
       1.0 * plan.cuts[1] * tile.channels() / 8 * (std::max(format.decode_instructions, 14) + tile.tokens / 4);
   const bool is_long = instructions > 1e6 || (plan.split > 2 && tile.tokens >= 64);
   // After a gate comes the down projection, which would crowd onto the idle SMs if it fitted nowhere else.
   const bool alone = tile.resident > 1 && (work.follows_pass || (is_long && !work.gated));
-  return std::clamp(work.gpu.sm_shared_bytes / (alone ? 2 : 3) / stage_bytes + 1, 4, kWgmmaMaxStages);
+  return std::clamp(work.gpu.sm_shared_bytes / (alone ? 2 : 3) / stage_bytes + 1, least, kWgmmaMaxStages);
 }
 
 std::optional<Plan> fit_wgmma(const Workload& work, Tile tile, Plan plan, int stages) {
@@ -104,6 +106,7 @@ std::optional<Plan> lay_out(const Workload& work, Plan plan, const Tuning& tunin
   if (work.batch_invariant && (plan.split > 1 || tile.warps_k > 1 || !uses_own_mma)) return {};
   if (work.gated && (tile.panels() != 2 || !work.plain_output)) return {};
   if (plan.mail && (work.loop == Loop::kMma || work.experts || work.batch_invariant)) return {};
+  if (plan.mail && plan.split > tile.warps()) return {};  // a warp fetches each other CTA's sums
   if (plan.mail && plan.split == 1 && !may_stream(tile, info(work.format))) return {};
   const bool may_split = work.loop == Loop::kWgmma && !tile.is_tall();
   if (work.experts && (plan.pair > 1 || (plan.split > 1 && !may_split))) return {};
@@ -183,6 +186,18 @@ std::pair<Workload, Workload> cut(const Workload& work, const Plan& plan, int ch
   return {head, tail};
 }
 
+// Adds what only the kernel needs, and would take too long to work out.
+Plan completed(const Workload& work, Plan plan) {
+  const Tile tile = tile_for(work.loop, work.format, plan.tile);
+  auto by = [](int d) { return IntegerDivisor(std::max(d, 1)); };
+  plan.columns = owned_columns(tile, plan.split);
+  plan.quads_each = ceil_div(tile.quads(), tile.warps() / plan.columns);
+  plan.by = {
+      by(plan.columns),  by(plan.channel_tiles),           by((plan.token_tiles - 1) % tile.band() + 1),
+      by(plan.clusters), by(plan.cuts[1] / tile.inputs()), by(plan.share)};
+  return plan;
+}
+
 }  // namespace
 
 std::optional<Schedule> make_schedule(const Workload& work, const Tuning& tuning) {
@@ -207,6 +222,8 @@ std::optional<Schedule> make_schedule(const Workload& work, const Tuning& tuning
       offer(before + kSecondLaunchCycles + cycles(rest, tail), {*head, tail});
     });
   });
+  if (best) best->head = completed(work, best->head);
+  if (best && best->tail) best->tail = completed(work, *best->tail);
   return best;
 }
 
@@ -225,7 +242,7 @@ std::optional<std::array<Plan, 2>> plan_experts(const std::array<Workload, 2>& w
   auto cost = [](const auto& both) { return both[0].cost + both[1].cost; };
   const auto& best = *std::ranges::min_element(by_tile, {}, cost);
   if (cost(best) == INFINITY) return {};
-  return std::array{best[0].plan, best[1].plan};
+  return std::array{completed(works[0], best[0].plan), completed(works[1], best[1].plan)};
 }
 
 }  // namespace qops

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "gemm/plan/divisor.h"
 #include "gemm/plan/tile_lists.h"
 
 namespace qops {
@@ -64,11 +65,15 @@ struct Plan {
   // Stream-K. The steps along k of all but the first `whole_tiles` make one row, and each pair or lone CTA
   // takes a `share` of it. That is 0 where all tiles are whole.
   int whole_tiles, streamed_steps, share;
-  int mailbox_bytes;  // for each CTA
-  bool reduces;       // sums leave through reduce.cuh, and not straight from their registers
+  int mailbox_bytes;        // for each CTA
+  bool reduces;             // sums leave through reduce.cuh, and not straight from their registers
+  int columns, quads_each;  // that each CTA of a split then owns, and that each of its warps finishes
   // Shared memory, in bytes. The ring of stages starts at 0, and an inbox that does too reuses it. Results
   // that are not reduced are staged in the same place.
   int inbox, short_list, barriers, shared_bytes;
+  struct {
+    IntegerDivisor columns, channel_tiles, last_band, clusters, steps, share;
+  } by;  // `last_band` counts the token tiles of the last one, and `steps` the stages of a whole tile
 
   constexpr int cluster_split() const { return mail ? 1 : split; }
 };

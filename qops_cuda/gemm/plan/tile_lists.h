@@ -33,15 +33,19 @@ inline constexpr std::array kWgmmaTiles = std::to_array<Tile>({
     { 64, 1,  8, 1, 128, 64, 2},
     { 64, 1, 12, 1, 128, 64, 1},
     { 64, 2,  8, 1, 128, 64, 1},
+    { 80, 1,  4, 1, 128, 64, 1},
     { 80, 1,  8, 1, 128, 64, 1},
     { 80, 1, 12, 1, 128, 64, 1},
     { 80, 2,  8, 1, 128, 64, 1},
+    { 96, 1,  4, 1, 128, 64, 1},
     { 96, 1,  8, 1, 128, 64, 1},
     { 96, 1, 12, 1, 128, 64, 1},
     { 96, 2,  8, 1, 128, 64, 1},
+    {112, 1,  4, 1, 128, 64, 1},
     {112, 1,  8, 1, 128, 64, 1},
     {112, 1, 12, 1, 128, 64, 1},
     {112, 2,  8, 1, 128, 64, 1},
+    {128, 1,  4, 1, 128, 64, 1},
     {128, 1,  8, 1, 128, 64, 1},
     {128, 1, 12, 1, 128, 64, 1},
     {128, 2,  8, 1, 128, 64, 1},
@@ -121,12 +125,16 @@ constexpr bool is_compiled_for_experts(Loop loop, FormatInfo f, Tile tile) {
   return tile.tokens == 96 || tile.tokens == 128 || tile.tokens == 160;
 }
 
-// Each kernel takes a second to compile. So only the commonest format gets every step of tokens on Hopper,
+constexpr bool is_commonest(Format format) {
+  return format == Format::kInt4 || format == Format::kInt4Symmetric;
+}
+
+// Each kernel takes a second to compile. So only the commonest formats get every step of tokens on Hopper,
 // most others get one between two powers of two, and the rare ones none.
 constexpr bool has_step(Format format, Tile tile) {
   const FormatInfo f = info(format);
-  if (format == Format::kInt4) return true;
-  if (tile.warps_k > 1 && tile.tokens > 32) return false;
+  if (is_commonest(format)) return true;
+  if (tile.channels() == kTileChannels && tile.tokens > 32) return false;
   if (std::has_single_bit(unsigned(tile.tokens))) return true;
   const bool is_rare = f.is_wide() || (f.is_marlin() && format != Format::kMarlinInt4);
   return !is_rare && (tile.tokens == 48 || tile.tokens == 96 || tile.tokens == 192);
@@ -145,7 +153,7 @@ constexpr bool is_compiled(Loop loop, Format format, int index, bool grouped = f
   // Hopper emulates an mma.sync of E4M3 in fp16, which is slow, and takes registers that a large tile lacks.
   if (f.tokens == Tokens::kE4m3) return loop == Loop::kWgmma ? tile.batch > 0 : tile.tokens < 128;
   if (f.is_wide()) return tile.sums() <= 64 && tile.warps_n <= 8;
-  return tile.tokens < 256 || f.x_bytes == 1 || format == Format::kInt4;
+  return tile.tokens < 256 || f.x_bytes == 1 || is_commonest(format);
 }
 
 }  // namespace qops

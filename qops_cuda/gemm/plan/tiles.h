@@ -24,6 +24,8 @@ struct Tile {
   // A quad is four sums in one lane. A warp's quads cover 16 channels by 8 tokens.
   constexpr int quads() const { return tokens / 8; }
   constexpr int sums() const { return quads() * strips * 4; }  // in each lane
+  // Dense tiles run in bands of so many token tiles: see scheduler.cuh.
+  constexpr int band() const { return 1024 / tokens; }
   // For experts that have many tokens each, and so enough tiles without a split.
   constexpr bool is_tall() const { return tokens > 32; }
   // An expert seldom fills a tile, so the Hopper loop loads, multiplies and stores only whole grains of
@@ -56,9 +58,12 @@ constexpr StageLayout stage_layout(Tile tile, Format format) {
 // Where a 16-byte piece of a token's row lies. The same piece of eight tokens then covers all the banks.
 constexpr int swizzled(unsigned token, int piece) { return token * kRowBytes + (piece ^ token % 8) * 16; }
 
-// Shared memory for the partial sums that one of `split` CTAs adds up: see reduce.cuh.
+// The columns of warps whose partial sums one of `split` CTAs adds up, and the shared memory for those: see
+// reduce.cuh.
+constexpr int owned_columns(Tile tile, int split) { return ceil_div(tile.warps_n, split); }
+
 constexpr int inbox_bytes(Tile tile, int split) {
-  return ceil_div(tile.quads(), split) * split * tile.warps_k * tile.channels() * 8 * sizeof(float);
+  return split * owned_columns(tile, split) * tile.warps_k * tile.sums() * 32 * sizeof(float);
 }
 
 // Shared memory for a tile of 16-bit results: see staging.cuh.
@@ -72,6 +77,12 @@ constexpr int kWgmmaMaxStages = 16;
 constexpr int kWgmmaBarrierBytes = (4 * kWgmmaMaxStages + 2) * 8;
 constexpr int kMaxSplit = 8;  // the largest portable cluster
 constexpr int kMailFlagBytes = 128;
+
+// Whether a warp opens the next stage before its last wgmmas, which then hide those loads. That pays where
+// decoding is the bound, but takes a deep ring.
+constexpr bool looks_ahead(Tile tile, Format format) {
+  return tile.tokens <= 96 && 5 * stage_layout(tile, format).bytes * tile.resident <= kWgmmaSharedBytes;
+}
 
 // The least that any GPU from sm_80 on gives a CTA.
 constexpr int kMmaSharedBytes = 99 * 1024;
