@@ -28,15 +28,7 @@ QOPS_DEVICE int take_stages(auto& sums, int left, auto& ring, const Gemm& g, Sea
       ring.advance_if(left > 0);
       step.open(ring.wait_until_full());
     };
-    if constexpr (Config::kInfo.scales_sums) {
-      step.multiply(sums, ring.stage(), index);
-      release(index);
-      if (left > 0) open_next();
-    } else if constexpr (Config::kTile.batch == 0 && Config::kIsGrouped) {
-      step.multiply(sums, ring.stage(), kTile.step, [] {});  // the ring is too short to look ahead
-      release(index);
-      if (left > 0) open_next();
-    } else if constexpr (Config::kTile.batch == 0) {
+    if constexpr (Config::kTile.batch == 0) {
       step.multiply(sums, ring.stage(), kTile.step, open_next);
       release(index);
     } else {
@@ -59,6 +51,29 @@ QOPS_DEVICE int take_stages(auto& sums, int left, auto& ring, const Gemm& g, Sea
   return left;
 }
 
+// The same for wgmmas of 8 bits, with each stage opened in its own iteration. Their operands are hardly
+// decoded, and ptxas would load the next stage's into the registers of those in flight.
+template <class Config>
+QOPS_DEVICE void take_8_bit_stages(auto& sums, int left, auto& ring, const Gemm& g, Seat<Config::kTile> seat,
+                                   int tokens) {
+  const auto release = ring.releaser(seat.lane);
+  WgmmaStep<Config> step(g, seat, tokens);
+  int in_flight = -1;
+#pragma unroll 1
+  for (; left > 0; left -= Config::kTile.inputs(), ring.advance()) {
+    step.open(ring.wait_until_full());
+    if constexpr (Config::kInfo.scales_sums) {
+      step.multiply(sums, ring.stage(), ring.index());
+      release(ring.index());
+    } else {
+      step.start(sums, ring.index(), [&] { release(in_flight); }, [] {});
+      in_flight = ring.index();
+    }
+  }
+  step.finish(sums);
+  release(in_flight);
+}
+
 // Adds the products of so many inputs.
 template <class Config>
 QOPS_DEVICE void multiply(auto& sums, int inputs, auto& ring, const Gemm& g, Seat<Config::kTile> seat,
@@ -67,7 +82,9 @@ QOPS_DEVICE void multiply(auto& sums, int inputs, auto& ring, const Gemm& g, Sea
   // takes that batch's registers for live all round the loop over tiles: and so those of each of an expert's
   // widths, and of both decoders.
   constexpr bool kPeels = Config::kTile.batch > 0 && (Config::kIsGrouped || Config::kMayDecline);
-  if constexpr (!Config::kMayDecline) {
+  if constexpr (Config::kInfo.x_bytes == 1 && Config::kTile.batch > 0) {
+    take_8_bit_stages<Config>(sums, inputs, ring, g, seat, tokens);
+  } else if constexpr (!Config::kMayDecline) {
     take_stages<Config, kPeels>(sums, inputs, ring, g, seat, tokens);
   } else {
     // With two loops for each width of an expert's tall tile, ptxas serializes the wgmmas.

@@ -39,24 +39,24 @@ def test_choices_on_hopper():
         choices("wgmma", H100),
         """\
 4096x4096, m=1: 8x64x512, split 2, 4 stages
-4096x4096, m=24: 24x64x256, split 2, 4 stages
-4096x4096, m=100: 64x128x128, split 2, 4 stages
+4096x4096, m=24: 24x64x256, split 2, 5 stages
+4096x4096, m=100: 112x64x128, split 1, 4 stages, paired, streamed
 4096x4096, m=512: 128x128x128, split 1, 4 stages, paired
 4096x4096, m=4096: 256x128x64, split 1, 4 stages, paired
-4096x28672, m=1: 8x256x128, split 1, 7 stages
-4096x28672, m=24: 24x256x128, split 1, 4 stages, paired
-4096x28672, m=100: 112x256x128, split 1, 4 stages, paired
-4096x28672, m=512: 256x128x64, split 1, 4 stages, paired; then 26 of 112x128x128, split 1, 4 stages, paired
-4096x28672, m=4096: 256x128x64, split 1, 4 stages, paired; then 2 of 64x128x128, split 1, 5 stages, paired
+4096x28672, m=1: 8x256x128, split 1, 7 stages, streamed
+4096x28672, m=24: 24x256x128, split 1, 6 stages, paired, streamed
+4096x28672, m=100: 112x128x128, split 1, 4 stages, paired, streamed
+4096x28672, m=512: 256x128x64, split 1, 4 stages, paired, streamed
+4096x28672, m=4096: 256x128x64, split 1, 4 stages, paired; then 4 of 128x64x128, split 1, 4 stages, paired
 14336x4096, m=1: 8x64x512, split 2, 4 stages
-14336x4096, m=24: 24x64x256, split 2, 6 stages
+14336x4096, m=24: 24x128x128, split 4, 8 stages, paired, by mail
 14336x4096, m=100: 112x128x128, split 4, 4 stages, paired, by mail
-14336x4096, m=512: 128x128x128, split 1, 4 stages, paired
+14336x4096, m=512: 256x128x64, split 2, 4 stages, paired, by mail
 14336x4096, m=4096: 256x128x64, split 1, 4 stages, paired
-576x1536, m=1: 8x64x512, split 2, 4 stages
-576x1536, m=24: 16x64x256, split 1, 5 stages
-576x1536, m=100: 24x64x256, split 1, 4 stages, paired
-576x1536, m=512: 48x128x128, split 1, 4 stages, paired
+576x1536, m=1: 16x128x128, split 5, 6 stages
+576x1536, m=24: 16x128x128, split 3, 6 stages
+576x1536, m=100: 24x64x256, split 1, 5 stages, paired
+576x1536, m=512: 48x128x128, split 1, 5 stages, paired
 576x1536, m=4096: 192x128x64, split 1, 4 stages, paired""",
     )
 
@@ -223,10 +223,10 @@ def test_choices_for_experts():
         "\n".join(lines),
         """\
 wgmma, qwen3, 1: 8x256x128, split 2, 4 stages; 8x256x128, split 2, 7 stages
-wgmma, qwen3, 64: 8x256x128, split 1, 3 stages; 8x256x128, split 1, 3 stages
+wgmma, qwen3, 64: 8x256x128, split 1, 4 stages; 8x256x128, split 1, 4 stages
 wgmma, qwen3, 4096: 128x256x128, split 1, 3 stages; 128x256x128, split 1, 3 stages
-wgmma, mixtral, 1: 8x256x128, split 1, 3 stages; 8x256x128, split 3, 7 stages
-wgmma, mixtral, 64: 32x256x128, split 1, 4 stages; 32x256x128, split 1, 4 stages
+wgmma, mixtral, 1: 8x256x128, split 1, 4 stages; 8x256x128, split 3, 7 stages
+wgmma, mixtral, 64: 32x256x128, split 1, 6 stages; 32x256x128, split 1, 6 stages
 wgmma, mixtral, 4096: 128x256x128, split 1, 3 stages; 128x256x128, split 1, 3 stages
 mma, qwen3, 1: 32x128x128, split 1, 5 stages; 32x128x128, split 1, 5 stages
 mma, qwen3, 64: 32x128x128, split 1, 5 stages; 32x128x128, split 1, 5 stages

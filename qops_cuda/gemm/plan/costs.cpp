@@ -7,7 +7,7 @@
 namespace qops {
 namespace {
 
-// In cycles of one SM, fitted to a sweep like that of qops/bench/tiles.py over random shapes on an H100. A
+// In cycles of one SM, fitted to a sweep like that of qops/bench/tiles.py over random shapes on Hopper. A
 // fragment is 16 channels by 16 inputs on each of the SM's four schedulers.
 struct Costs {
   double decode;    // an instruction of the decoder
@@ -34,11 +34,13 @@ struct Costs {
   double apart;           // the slowdown of streamed steps, whose CTAs want the same weights at other times
   double crowd;           // the share of its time that an SM loses to a second CTA which it need not have had
   double ingest;          // 64 bytes into shared memory, from L2 or by multicast
+  double late;            // the start of a CTA for which the previous kernel has left no room
+  double hold;            // the share of a wgmma's time for which it holds up decoding
 };
 
-constexpr Costs kWgmmaCosts = {2.35, 0.388, 0.686, 23,    0.24,  0.825, 0.565, 0.05,
-                               3100, 660,   45,    0.266, 0.096, 0.051, 730,   0.314,
-                               8.3,  1800,  0.66,  1000,  0.073, 0.049, 0.305, 0.484};
+constexpr Costs kWgmmaCosts = {2.01, 0.105, 0.552, 18.4,   0.477,  0.944, 0.5,   0,    2920,
+                               10,   17.1,  0.215, 0.124,  0.0415, 507,   0.597, 13.2, 1120,
+                               0.3,  477,   0.061, 0.0117, 0.408,  0.184, 702,   0.266};
 constexpr Costs kMmaCosts = {2.0, 3.9, 1.2, 0, 0.73, 0, 0.87, 1.9, 2200, 3100, 0, 0.69, 0, 0.21};
 
 // Of things that overlap, but not perfectly.
@@ -69,6 +71,7 @@ Fill fill_of(const Workload& work, const Plan& plan, Tile tile) {
 // What the busiest SM does: so many tiles' worth of work, in `rounds` of CTAs that run `together`.
 struct Load {
   double tiles, together, rounds;
+  bool is_late;
 };
 
 Load load_of(const Workload& work, const Plan& plan, Tile tile, double tiles) {
@@ -76,7 +79,7 @@ Load load_of(const Workload& work, const Plan& plan, Tile tile, double tiles) {
   if (plan.share) {
     const double together = ceil_div(plan.clusters, work.gpu.sms());
     const double each = plan.whole_tiles / plan.clusters + 1.0 * plan.share * tile.inputs() / plan.cuts[1];
-    return {each * together, together, std::ceil(each)};
+    return {each * together, together, std::ceil(each), together == room};
   }
   const double at_once = work.loop == Loop::kWgmma ? seats(work, plan) : 1.0 * work.gpu.sms() / plan.split;
   // At two CTAs to an SM, a cluster needs only half the SMs, and fits in the corners that it left empty.
@@ -84,13 +87,13 @@ Load load_of(const Workload& work, const Plan& plan, Tile tile, double tiles) {
   const bool doubles_up = room > 1 && cluster % 2 == 0 && tiles <= work.gpu.clusters[cluster / 2];
   const double load = std::min(std::ceil(tiles / at_once), doubles_up ? 2 : std::ceil(tiles));
   const double together = std::min(load, room);
-  // Where there is room, clusters of an odd size double up on some SMs long before the rest are taken. So do
+  // Where there is room, clusters of 3, 5, 6 or 7 double up on some SMs long before the rest are taken. So do
   // the last tiles of persistent CTAs.
   const bool odd_cluster =
-      cluster > 1 && cluster % 2 == 1 && load == 1 && tiles * cluster > 0.58 * work.gpu.sms();
+      !std::has_single_bit(unsigned(cluster)) && load == 1 && tiles * cluster > 0.58 * work.gpu.sms();
   const bool odd_load = work.loop == Loop::kWgmma && !work.experts && !plan.reduces && load == 3;
   const bool crowds = room > 1 && (odd_cluster || odd_load);
-  return {load + crowds * kWgmmaCosts.crowd, together, std::ceil(load / together)};
+  return {load + crowds * kWgmmaCosts.crowd, together, std::ceil(load / together), together == room};
 }
 
 // Set by hand. A near tie goes to the plan without scratch. Experts lose by short steps, and by a split that
@@ -123,8 +126,11 @@ double likely_tiles(const Workload& work, const Plan& plan) {
 
 double cycles(const Workload& work, const Plan& plan) {
   const Costs& c = work.loop == Loop::kWgmma ? kWgmmaCosts : kMmaCosts;
-  const FormatInfo f = info(work.format);
   const Tile tile = tile_for(work.loop, work.format, plan.tile);
+  // See `multiply` in stage_loop.cuh.
+  const bool is_general =
+      work.format == Format::kInt4Symmetric && work.loop == Loop::kWgmma && work.experts && tile.is_tall();
+  const FormatInfo f = info(is_general ? Format::kInt4 : work.format);
   const Fill fill = fill_of(work, plan, tile);
   const double tiles = fill.token_tiles * plan.channel_tiles;
   const Load load = load_of(work, plan, tile, tiles);
@@ -139,7 +145,8 @@ double cycles(const Workload& work, const Plan& plan) {
   const double weights = tile.inputs() * tile.channels() * f.bits / 8,
                x = tile.inputs() * fill.moved * f.x_bytes;
   const double l2 = ((c.l2 + c.busy * busy) * (weights + x / plan.pair) + c.ingest * (weights + x)) / 64;
-  const double stage = soft_max(issue, tensor, l2) * (1 + c.stall / (tile.warps() * load.together));
+  const double stage =
+      soft_max(issue + c.hold * tensor, tensor, l2) * (1 + c.stall / (tile.warps() * load.together));
   const int steps = ceil_div(ceil_div(work.k, tile.inputs()), plan.split);
   const double dram = c.dram * fill.weights * channels(work) * work.k * f.bits / 8 / work.gpu.sms() / 13;
 
@@ -152,7 +159,7 @@ double cycles(const Workload& work, const Plan& plan) {
     meeting += journeys * (c.relay + c.relayed * results * load.together);
     meeting += c.apart * plan.share * load.together * stage * (1 - 1.0 / plan.token_tiles);
   }
-  const double ends = plan.reduces ? load.rounds * end : end + turns;
+  const double ends = (plan.reduces ? load.rounds * end : end + turns) + load.is_late * c.late;
   return (soft_max(load.tiles * steps * stage, dram) + ends + meeting) * handicap(work, plan, tile, load);
 }
 

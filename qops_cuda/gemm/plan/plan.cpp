@@ -64,17 +64,18 @@ int usual_stages(const Workload& work, Tile tile, const Plan& plan) {
   const FormatInfo format = info(work.format);
   const int stage_bytes = stage_layout(tile, work.format).bytes;
   const bool one_each = likely_tiles(work, plan) <= seats(work, plan);
-  if (work.experts && tile.resident > 1)  // the second GEMM waits beside the first, with one CTA to an SM
-    return !one_each ? 3 : work.follows_pass ? 4 : work.gpu.sm_shared_bytes / 2 / stage_bytes + 1;
+  auto to_take = [&](int share) { return work.gpu.sm_shared_bytes / share / stage_bytes + 1; };
   const int that_fit = work.gpu.sm_shared_bytes / tile.resident / (stage_bytes + 512);
   const int least = tile.batch && looks_ahead(tile, work.format) ? std::clamp(that_fit, 4, 6) : 4;
+  if (work.experts && tile.resident > 1)  // the second GEMM waits beside the first, with one CTA to an SM
+    return one_each && !work.follows_pass ? to_take(2) : one_each ? 4 : std::clamp(that_fit, 3, 4);
   if (tile.resident > 1 && !one_each) return least;
   const double instructions =
       1.0 * plan.cuts[1] * tile.channels() / 8 * (std::max(format.decode_instructions, 14) + tile.tokens / 4);
   const bool is_long = instructions > 1e6 || (plan.split > 2 && tile.tokens >= 64);
   // After a gate comes the down projection, which would crowd onto the idle SMs if it fitted nowhere else.
   const bool alone = tile.resident > 1 && (work.follows_pass || (is_long && !work.gated));
-  return std::clamp(work.gpu.sm_shared_bytes / (alone ? 2 : 3) / stage_bytes + 1, least, kWgmmaMaxStages);
+  return std::clamp(to_take(alone ? 2 : 3), least, kWgmmaMaxStages);
 }
 
 std::optional<Plan> fit_wgmma(const Workload& work, Tile tile, Plan plan, int stages) {
@@ -147,10 +148,13 @@ void for_each_plan(const Workload& work, const Tuning& tuning, F consider) {
   auto allows = [](int forced, int value) { return forced < 0 || forced == value; };
   const int forced_tile = has_tile(work, tuning.tile) ? tuning.tile : -1;
   int fewest[5] = {};  // token tiles so far, by the width of the tile
+  bool has_plan = false;
   for (int index = 0; index < std::ssize(tiles_of(work.loop)); ++index) {
     if (!allows(forced_tile, index) || !has_tile(work, index)) continue;
     const Tile tile = tiles_of(work.loop)[index];
     const int token_tiles = ceil_div(work.m, tile.tokens);
+    const bool is_half_empty = tile.tokens > 16 && tile.tokens / 2 >= work.m;  // which never pays
+    if (has_plan && is_half_empty && work.loop == Loop::kWgmma) return;
     const bool prunes = work.loop == Loop::kWgmma && !work.experts;
     int& of_width = fewest[tile.channels() / kTileChannels];
     if (prunes && token_tiles == of_width) continue;  // a shorter tile did as much
@@ -161,7 +165,7 @@ void for_each_plan(const Workload& work, const Tuning& tuning, F consider) {
       for (const auto [pair, mail] : {std::pair{2, 0}, {1, 0}, {2, 1}, {1, 1}}) {
         if (!allows(tuning.pair, pair) || !allows(tuning.mail, mail)) continue;
         if (const auto plan = lay_out(work, {index, split, pair, mail}, tuning))
-          consider(*plan), of_width = token_tiles;
+          consider(*plan), of_width = token_tiles, has_plan = true;
       }
     }
   }

@@ -81,7 +81,8 @@ constexpr int kMailFlagBytes = 128;
 // Whether a warp opens the next stage before its last wgmmas, which then hide those loads. That pays where
 // decoding is the bound, but takes a deep ring.
 constexpr bool looks_ahead(Tile tile, Format format) {
-  return tile.tokens <= 96 && 5 * stage_layout(tile, format).bytes * tile.resident <= kWgmmaSharedBytes;
+  return info(format).x_bytes == 2 && tile.tokens <= 96 &&
+         5 * stage_layout(tile, format).bytes * tile.resident <= kWgmmaSharedBytes;
 }
 
 // The least that any GPU from sm_80 on gives a CTA.
