@@ -39,7 +39,8 @@ def test_info_names_the_cpu_path_and_what_stops_the_better_ones(run, monkeypatch
     ("command", "package", "extra"), [("generate", "transformers", "hf"), ("bench", "matplotlib", "bench")]
 )
 def test_a_missing_extra_is_named(refused, monkeypatch, command, package, extra):
-    monkeypatch.delitem(sys.modules, "qops.bench.plot", raising=False)
+    for importer in "qops.bench.plot", "qops.checkpoints.claims":
+        monkeypatch.delitem(sys.modules, importer, raising=False)
     for name in [package, *(name for name in sys.modules if name.startswith(f"{package}."))]:
         monkeypatch.setitem(sys.modules, name, None)
     assert f'pip install ".[{extra}]"' in refused(command)

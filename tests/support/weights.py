@@ -1,5 +1,7 @@
 """Random weights of every kind, and the float64 reference that all back ends are held to."""
 
+from dataclasses import replace
+
 import torch
 
 from qops.scheme import PlainWeight, Scheme, code_values, scale_values
@@ -80,7 +82,8 @@ def random_plain(kind, n, k, dtype=torch.bfloat16, device="cpu"):
         scales = torch.where(integers(0, 4, table) == 0, (scales * 4).round() / 4, scales).half()
 
     if "outliers" in features:  # few enough that a CUDA kernel changes its decoder in the middle of a tile
-        scales *= torch.where(torch.rand(table, device=device) < 1 / 2000, 256, 0.75)
+        beyond = 4 if dtype == torch.float16 else 256
+        scales *= torch.where(torch.rand(table, device=device) < 1 / 2000, beyond, 0.75)
 
     extra = {}
     if "zeros" in features:
@@ -160,7 +163,11 @@ def assert_linear_a8(y, q, token_scales, plain, dtype, bias=None):
     if in_groups or not is_integer or (plain.scheme.weight_type != "qqq" and plain.scales.shape[1] > 1):
         bound += 2**-22 * w.shape[1] ** 0.5 * norm
     if not is_integer and q.is_cuda:
-        bound += 2**-8 * norm
+        largest = norm
+        if not plain.scheme.is_w8a8:  # 4-bit codes are subnormal there, and so each counts as an 8
+            eights = exact_terms(replace(plain, codes=torch.zeros_like(plain.codes)))[1].amax(1)
+            largest = torch.maximum(norm, q.double().abs().amax(-1, keepdim=True) * eights * tokens.abs())
+        bound += 2**-8 * largest
         if plain.scheme.is_w8a8 and plain.scales.shape[1] == 1:
             bound += 2**-13 * w.shape[1] / 32 * (product.abs() + norm)
     assert_within(y, ref, bound, dtype)
