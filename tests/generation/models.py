@@ -32,7 +32,8 @@ def tiny(family="llama", device="cpu", dtype=torch.float32, **settings):
 
 def prompts(*lengths, device="cpu", seed=0):
     """A batch that is padded on the left."""
-    ids = torch.randint(3, VOCABULARY, (len(lengths), max(lengths)), generator=torch.manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)  # not the global one, which threads would share
+    ids = torch.randint(3, VOCABULARY, (len(lengths), max(lengths)), generator=generator)
     mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
     return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
 
