@@ -27,7 +27,7 @@ from qops.scheme import (
 GROUP_SIZES = (32, 64, 128, 256, PER_CHANNEL)
 BLOCK = 128  # the channels, and the inputs, that share a scale under per="block"
 # Weights rounded at a time: few enough for a CPU's cache, and enough on a GPU to hide the launches.
-_CPU_BLOCK, _GPU_BLOCK = 1 << 18, 1 << 24
+_LEAST_BLOCK, _CPU_BLOCK, _GPU_BLOCK = 1 << 15, 1 << 18, 1 << 24
 
 
 class Config(abc.ABC):
@@ -91,7 +91,10 @@ def _in_blocks(
     (n, k), groups = w.shape, scheme.groups(w.shape[1])
     width = k if groups == 1 else groups * scheme.group_size
     # A block's temporaries take some 20 bytes a weight. At an eighth, that is about the size of `w`.
-    size = _CPU_BLOCK if w.is_cpu else max(_CPU_BLOCK, min(_GPU_BLOCK, n * k // 8))
+    if w.is_cpu:  # a quarter, since there a small block costs more time
+        size = min(_CPU_BLOCK, max(_LEAST_BLOCK, n * k // 4))
+    else:
+        size = max(_CPU_BLOCK, min(_GPU_BLOCK, n * k // 8))
     rows = n if w.is_meta else size // width
     emphasis = None if importance is None else F.pad(importance.sqrt(), (0, width - k)).view(groups, -1)
     blocks = []
