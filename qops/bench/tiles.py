@@ -23,7 +23,7 @@ from qops.quantize.configs import marlin_int4
 from qops.tensor import MarlinQTensor
 
 # Two layers each of Gemma-3-12B, Qwen2.5-14B and Falcon-7B, and three tensor-parallel shards of Llama.
-# The cost model was fitted to none of them.
+# The cost model was fitted to random shapes, and to none of these at the default token counts.
 UNSEEN_SHAPES = (
     "3840x8192,15360x3840,5120x27648,13824x5120,4544x4672,18176x4544,4096x3072,3584x4096,8192x7168"
 )
