@@ -6,7 +6,9 @@ without quantized experts takes the same path as before.
 
 from __future__ import annotations
 
+import copy
 import functools
+import importlib.util
 import sys
 import warnings
 from typing import Any
@@ -19,6 +21,16 @@ from qops.quantize.roles import ROUTER, spared
 _tuners: Any = sys.modules["peft.tuners.tuners_utils"]  # its package may be only half imported
 _inject_adapter = _tuners.BaseTuner.inject_adapter
 _inject_parameters: Any = getattr(_tuners.BaseTuner, "_inject_parameters", None)  # early releases adapt none
+_CONVERSION = "peft.utils.transformers_weight_conversion"  # from PEFT 0.19
+
+
+def _taken_for_experts(config: Any, model: nn.Module) -> set[str]:
+    """The targets that PEFT would move to the experts. Before 0.22, it goes by their last name alone."""
+    if importlib.util.find_spec(_CONVERSION) is None:
+        return set()
+    trial = copy.deepcopy(config)
+    importlib.import_module(_CONVERSION).convert_peft_config_for_transformers(trial, model, None)
+    return set(config.target_modules) - set(trial.target_modules)
 
 
 @functools.wraps(_inject_adapter)
@@ -38,6 +50,13 @@ def inject_adapter(self: Any, model: nn.Module, adapter_name: str, *args: Any, *
         config.target_modules = {
             ".".join(name.split(".")[-2:]) for name in names if model.get_submodule(name) not in routers
         }
+        if mistaken := _taken_for_experts(config, model):
+            config.target_modules -= mistaken
+            warnings.warn(
+                f'"all-linear" also leaves out {", ".join(sorted(mistaken))}, which this release of PEFT '
+                "takes for the experts. PEFT 0.22 tells them apart",
+                stacklevel=2,
+            )
     return _inject_adapter(self, model, adapter_name, *args, **kwargs)
 
 

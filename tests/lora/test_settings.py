@@ -18,6 +18,7 @@ peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transform
 IDS, GONE = torch.arange(4, 16).view(2, 6), object()
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
 TEXT = SIZES | {"vocab_size": 32, "num_key_value_heads": 2, "head_dim": 16}
+MLP = ("gate_proj", "up_proj", "down_proj")
 EDITS = {
     "tails": {"target_modules": ["q_proj", "mlp.up_proj", "proj"]},
     "regex": {"target_modules": r".*\.[02]\.self_attn\.._proj"},
@@ -106,15 +107,40 @@ def test_the_names_of_an_earlier_transformers(tmp_path):
     assert_as_in_peft(make, tmp_path)
 
 
-@pytest.mark.filterwarnings("error:quantized experts become float")
-@pytest.mark.parametrize("kind", ["deepseek_v3", "llama4_text"])
-def test_the_docs_recipe_for_a_mixture_of_experts(kind, tmp_path):
+def adapted_by_the_recipe(kind, folder):
+    """The linear layers of a quantized mixture, those that "all-linear" adapts, and what it warned of."""
+
     def make():
         qops.quantize_(model := mixture(kind), qops.marlin_int4(32, search=False))
         return model
 
-    with pytest.warns(UserWarning, match="not the quantized experts or their routers"):
-        train(make, tmp_path, target_modules="all-linear")
-    linears = [name for name, m in make().model.named_modules() if type(m) is torch.nn.Linear]
-    assert len(load_file(tmp_path / "adapter_model.safetensors")) == 2 * len(linears)
-    assert_as_in_peft(make, tmp_path)
+    with pytest.warns(UserWarning, match="not the quantized experts or their routers") as caught:
+        train(make, folder, target_modules="all-linear")
+    assert_as_in_peft(make, folder)
+    linears = {name for name, m in make().model.named_modules() if type(m) is torch.nn.Linear}
+    keys = load_file(folder / "adapter_model.safetensors")
+    adapted = {key.removeprefix("base_model.model.model.").partition(".lora_")[0] for key in keys}
+    return linears, adapted, " ".join(str(warning.message) for warning in caught)
+
+
+@pytest.mark.filterwarnings("error:quantized experts become float")
+@pytest.mark.parametrize("kind", ["deepseek_v3", "llama4_text"])
+def test_the_docs_recipe_for_a_mixture_of_experts(kind, tmp_path):
+    pytest.importorskip("peft", minversion="0.22")
+    linears, adapted, warned = adapted_by_the_recipe(kind, tmp_path)
+    assert adapted == linears
+    assert "also leaves out" not in warned
+
+
+@pytest.mark.filterwarnings("error:quantized experts become float")
+def test_the_recipe_where_peft_takes_a_shared_expert_for_the_routed_ones(tmp_path, monkeypatch):
+    def by_last_name(config, model, conversions):  # as PEFT 0.19 to 0.21 do
+        moved = {target for target in config.target_modules if target.endswith(MLP)}
+        config.target_modules = set(config.target_modules) - moved
+        config.target_parameters = {"gate_up_proj", "down_proj"} if moved else set()
+
+    conversion = pytest.importorskip("peft.utils.transformers_weight_conversion")
+    monkeypatch.setattr(conversion, "convert_peft_config_for_transformers", by_last_name)
+    linears, adapted, warned = adapted_by_the_recipe("deepseek_v3", tmp_path)
+    assert adapted == {name for name in linears if not name.endswith(MLP)} != linears
+    assert "shared_experts.down_proj" in warned
