@@ -48,13 +48,23 @@ class _Step(NamedTuple):
     offset: float
 
     def prepared(self, x: Tensor, norm: Tensor | None) -> Tensor:
-        h = x.float()
+        h = _widened(x)
         if norm is not None:
-            h = h * (h.square().mean(-1, keepdim=True) + self.epsilon).rsqrt() * (norm.float() + self.offset)
+            h = h * (h.square().mean(-1, keepdim=True) + self.epsilon).rsqrt() * (norm.to(h) + self.offset)
         if self.cos is not None and self.sin is not None:
             low, high = h.chunk(2, dim=-1)
             h = h * self.cos + torch.cat([-high, low], dim=-1) * self.sin
         return h.to(x.dtype)
+
+
+def _widened(x: Tensor) -> Tensor:
+    """A sum in the result's own precision would be off by many of its roundings."""
+    return x.float() if x.itemsize == 2 else x.double()
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """PyTorch itself widens the sums of 16-bit operands."""
+    return _widened(a.to(b.dtype) @ b) if b.itemsize == 2 else _widened(a) @ _widened(b)
 
 
 def attend(
@@ -102,14 +112,14 @@ def _attend(*operands: Any) -> Tensor:
     filled = min(int(last.max()) + 1, capacity) if y.is_cpu else capacity
     hidden = hidden_slots(first, last, filled, capacity)
     q = s.prepared(s.q, s.q_norm).reshape(rows, key_heads, -1, dim)
-    scores = (q @ s.keys[:, :, :filled].mT).float() * s.scale
+    scores = _product(q, s.keys[:, :, :filled].mT) * s.scale
     if s.softcap:
         scores = (scores / s.softcap).tanh() * s.softcap
     scores.masked_fill_(hidden[:, None, None], -math.inf)
     if s.sinks is not None:
         scores = torch.cat([scores, s.sinks.view(key_heads, -1, 1).expand(rows, -1, -1, -1)], dim=-1)
-    weights = scores.softmax(-1)[..., :filled].to(y.dtype)
-    return y.copy_((weights @ s.values[:, :, :filled]).view(y.shape))
+    weights = scores.softmax(-1)[..., :filled]
+    return y.copy_(_product(weights, s.values[:, :, :filled]).view(y.shape))
 
 
 _attend_op = define(

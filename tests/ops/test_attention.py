@@ -106,6 +106,10 @@ def test_random_cases(device, dtype, settings):
     check(*case(device, dtype, **settings))
 
 
+def test_long_sums_in_float32(device):
+    check(*case(device, torch.float32, [(0, 300)] * 3, group=17, dim=256, capacity=512, rope=True, norm=True))
+
+
 @contextlib.contextmanager
 def plan(warps, split):
     cuda.library().qops_force_attention_plan(warps, split)
