@@ -18,7 +18,8 @@ from qops.scheme import PlainWeight
 
 Weights = Iterable[tuple[str, Tensor]]
 _CODES = ("weight", "qweight", "weight_packed", "B")
-# A shard may end within a layer. By this many layers later, the others have shown which tensors to wait for.
+# A shard may end within a layer, and one that is read from first byte to last comes a dtype at a time. Once
+# this many more layers have begun, the others have shown which tensors to wait for.
 _LAG = 4
 
 
@@ -39,7 +40,8 @@ class Stream:
 
     def __call__(self, weights: Weights, is_whole: bool) -> Iterator[tuple[str, Tensor]]:
         """With `is_whole`, no later call brings what a layer still lacks."""
-        recent: list[str] = []
+        begun: set[str] = set()
+        recent: dict[str, int] = {}  # how many had begun at each layer's latest tensor
         for key, t in weights:
             name, _, leaf = key.rpartition(".")
             if self.dialect and NEEDED.search(key):
@@ -53,16 +55,19 @@ class Stream:
                 continue
             self.kinds.add(leaf)
             self.pending.setdefault(name, {})[leaf] = t
-            recent += [name] * (name not in recent)
-            if len(recent) > _LAG and self._is_ready(oldest := recent.pop(0)):
-                yield self._weight(oldest)
+            begun.add(name)
+            recent[name] = len(begun)
+            for older in [each for each, count in recent.items() if count + _LAG <= len(begun)]:
+                del recent[older]
+                if self._is_ready(older):
+                    yield self._weight(older)
         yield from self.stacks.weights() if self.stacks else ()
         for name, tensors in list(self.pending.items()):
             if self._is_ready(name) or (is_whole and _has_codes(tensors)):
                 yield self._weight(name)
             elif is_whole:
                 yield from self._strays(name)
-            elif name in recent:  # the sender may use its buffer again
+            elif name in begun:  # the sender may use its buffer again
                 self.pending[name] = {leaf: t.clone() for leaf, t in tensors.items()}
 
     def abandon(self) -> None:
@@ -88,7 +93,7 @@ class Stream:
     def _is_ready(self, name: str) -> bool:
         found = self._format(name, tensors := self.pending[name])
         assert found is not None
-        awaited = self.known.get(name, self.kinds).intersection(found.optional)
+        awaited = self.known.get(name, self.kinds.union(found.likely)).intersection(found.optional)
         return _has_codes(tensors) and awaited.union(found.required).issubset(tensors)
 
     def _weight(self, name: str) -> tuple[str, Tensor]:

@@ -1,5 +1,6 @@
 """What lies between a checkpoint and an engine's layer. These need no engine."""
 
+import operator
 import subprocess
 import sys
 
@@ -157,6 +158,25 @@ def test_tensors_may_come_in_any_order_and_again_one_to_a_call(fixtures, name, d
     assert first.keys() == again.keys() and not stream.pending
     assert_has_the_fixtures_weights(folder, first)
     assert_has_the_fixtures_weights(folder, again)
+
+
+def test_qqqs_group_scales_may_come_after_all_else(fixtures):
+    tensors, make = checkpoint(folder := fixtures / "checkpoints/qqq_w4a8_g128")
+    items = sorted(tensors.items(), key=lambda item: (item[0].endswith("s_group"), item[0]))
+    assert_has_the_fixtures_weights(folder, dict(make()(items, True)))
+
+
+def test_shards_may_come_a_dtype_at_a_time_and_are_not_all_held(fixtures):
+    """That is the order of a safetensors file. Some tools store zero points that are all 0."""
+    tensors, make = checkpoint(folder := fixtures / "checkpoints/ct_w8a16_sharded")
+    for key in [key for key in tensors if key.endswith("_scale")]:
+        tensors[key.replace("_scale", "_zero_point")] = torch.zeros_like(tensors[key], dtype=torch.int8)
+    items = sorted(tensors.items(), key=lambda item: (".layers.1." in item[0], -item[1].itemsize, item[0]))
+    unread, weights, left = iter(items), {}, {}
+    for key, w in make()(unread, True):
+        weights[key], left[key] = w, operator.length_hint(unread)
+    assert_has_the_fixtures_weights(folder, weights)
+    assert all(count > 0 for key, count in left.items() if ".layers.0." in key)
 
 
 @pytest.mark.parametrize(

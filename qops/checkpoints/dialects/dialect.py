@@ -30,6 +30,7 @@ class LayerFormat:
     optional: tuple[str, ...] = ()  # those that it reads if they are there, or knows to be harmless
     scales_follow_model: bool = False  # float16 scales stand for bfloat16 ones in a bfloat16 model
     rounding: w8a8.Rounding | None = None  # of W8A8. A stack of experts does without
+    likely: tuple[str, ...] = ()  # optional ones that the config leads a stream to wait for
 
     def decode(self, tensors: Mapping[str, Tensor], n: int, k: int, dtype: torch.dtype) -> PlainWeight:
         """The [n, k] weight that `tensors` hold, checked, for a model of `dtype`."""

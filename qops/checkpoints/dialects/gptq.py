@@ -79,7 +79,8 @@ class Gptq(Dialect):
             return LayerFormat(("B", "s"), read, _SCRATCH, scales_follow_model=True)
         if self.format == "qqq":
             read = functools.partial(_read_qqq, settings)
-            return LayerFormat(("B", "s_channel"), read, ("s_group", *_SCRATCH))
+            likely = ("s_group",) * (settings.get("group_size") != PER_CHANNEL)
+            return LayerFormat(("B", "s_channel"), read, ("s_group", *_SCRATCH), likely=likely)
         shuffled = settings.get("desc_act") and settings.get("group_size") != PER_CHANNEL
         required = ("qweight", "qzeros", "scales", *(["g_idx"] if shuffled else []))
         read = functools.partial(read_layer, self, self.format, names[0], settings)
