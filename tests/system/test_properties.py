@@ -117,6 +117,13 @@ def test_each_back_end_matches_float64(backend, data):
     assert_product(y, x, plain, bias, FLOAT32_AS[name] if x.is_cuda and x.dtype == torch.float32 else None)
 
 
+@pytest.mark.parametrize("kind", ["qqq_g64", "w8a8_int8"])
+def test_a_single_output_is_rounded_once_with_its_bias(kind, device):
+    plain = random_plain(kind, 1, 64, torch.float16, device)
+    x, bias = torch.randn(200, 64, device=device).half(), torch.full((1,), 0.3, device=device).half()
+    assert_product(F.linear(x, from_plain(plain, torch.float16), bias), x, plain, bias)
+
+
 @given(weights(), st.data())
 def test_a_cut_of_a_cut_is_that_part_of_the_whole(weight, data):
     w, dense = weight[0], weight[0].dequantize()
