@@ -18,7 +18,7 @@ import transformers
 from torch import nn
 
 import qops
-from qops.bench import experts, llama, shapes, workers
+from qops.bench import experts, llama, shapes, timing, workers
 from qops.cli import main, options
 from qops.compat import gptq_marlin, machete
 from tests.lora.adapters import write
@@ -202,6 +202,8 @@ def test_commands(session, workspace, monkeypatch, capsys):
         monkeypatch.setattr(options, "devices", lambda: [torch.device("cpu")])
     for name in shapes.MODELS:
         monkeypatch.setitem(shapes.MODELS, name, shapes.Architecture(128, 128, 2, 1, 64, 1, 128))
+    for name, least in {"_REST_SECONDS": 0, "_BURST_US": 0, "_GRAPH_US": 1, "_MAX_COPIES": 2}.items():
+        monkeypatch.setattr(timing, name, least)  # or a sweep takes many minutes
     monkeypatch.setattr(llama, "PROMPT", 8)
     monkeypatch.setattr(llama, "ANSWER", 3)
     shape, side = shapes.Shape, 256 if NEEDS_GPU.search(session) else 128
