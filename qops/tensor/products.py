@@ -86,4 +86,4 @@ def product(
         if x.dtype != packed.extent.dtype:
             packed = packed._replace(extent=packed.extent.to(x.dtype))
         y = a8.linear(x, packed, fused, ACTIVATION_DTYPES[activations], w.scheme.scaling)
-    return y if is_by_channel else y.add_(bias)  # it broadcasts in another way
+    return y if bias is None or is_by_channel else y.add_(bias)  # it broadcasts in another way
