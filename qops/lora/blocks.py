@@ -6,6 +6,7 @@ Generators share the context of whoever advances them, so for them only the stac
 
 from __future__ import annotations
 
+import gc
 import inspect
 import sys
 import threading
@@ -20,6 +21,7 @@ _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 _ENTERING = {"__enter__", "__aenter__", "enter_context", "enter_async_context"}
 
 _entered: ContextVar[tuple[Block, ...]] = ContextVar("qops.lora.blocks", default=())  # innermost last
+_pausing_gc = threading.RLock()
 
 
 class NoRoutingError(RuntimeError):
@@ -123,7 +125,7 @@ class Blocks:
 
     def reading(self, streamer: object) -> Block | None:
         """The innermost `use` whose code holds `streamer`. Python does not record who started a thread."""
-        stacks = [list(stack(frame)) for frame in sys._current_frames().values()]
+        stacks = [list(stack(frame)) for frame in current_frames().values()]
         for use in reversed(self.uses):
             if (opener := use.opener) is not None:
                 inner = next((frames[: frames.index(opener)] for frames in stacks if opener in frames), [])
@@ -132,6 +134,22 @@ class Blocks:
                 ):
                     return use
         return None
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame.
+
+    Python 3.11 may collect garbage in there, under a lock that a dying `threading.local` waits for:
+    https://github.com/python/cpython/issues/106883
+    """
+    with _pausing_gc:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            return sys._current_frames()
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:

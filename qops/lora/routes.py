@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 
-from qops.lora.blocks import Block, Blocks, NoRoutingError, stack
+from qops.lora.blocks import Block, Blocks, NoRoutingError, current_frames, stack
 from qops.lora.tables import Mix, Table
 
 # The block that a thread waits for may be waiting for that thread. So it stops waiting after these seconds:
@@ -202,7 +202,7 @@ class Routes:
 
     def _is_at_work(self, use: Block) -> bool:
         """Neither a replay nor a compilation runs a layer's Python."""
-        if any(_is_in(frame, _COMPILING) for frame in sys._current_frames().values()):
+        if any(_is_in(frame, _COMPILING) for frame in current_frames().values()):
             use.last_call = time.monotonic()
         return self.has_graphs or time.monotonic() - use.last_call < IDLE_SECONDS
 
@@ -226,7 +226,7 @@ def _vacate(table: Table) -> bool:
     """Takes a table from its reader, unless that is within a call of the model."""
     # Taking it comes first: a reader that begins a call after the look at its stack must find it gone.
     reader, table.reader = table.reader, None
-    if reader is not None and _is_in(sys._current_frames().get(reader), _CALLING):
+    if reader is not None and _is_in(current_frames().get(reader), _CALLING):
         table.reader = reader
     return table.reader is None
 

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import copy
 import itertools
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -143,3 +145,22 @@ def test_any_sequence_of_calls(device, tmp_path):
     run_state_machine_as_test(
         lambda: Pool(model, ids, outputs, tmp_path), settings=settings(stateful_step_count=30)
     )
+
+
+LOOKS_WHILE_GARBAGE_IS_DUE = """
+import gc, threading
+from qops.lora import blocks
+
+gc.freeze()
+for threshold in range(1, 30):
+    gc.collect()
+    gc.set_threshold(threshold)
+    cycle = [threading.local()]  # as in a pool that was dropped
+    cycle.append(cycle)
+    del cycle
+    assert threading.get_ident() in blocks.current_frames() and gc.isenabled()
+"""
+
+
+def test_a_collection_during_the_look_at_other_threads_does_not_hang():
+    subprocess.run([sys.executable, "-c", LOOKS_WHILE_GARBAGE_IS_DUE], check=True, timeout=120)
