@@ -58,7 +58,7 @@ class _Step(NamedTuple):
 
 
 def _widened(x: Tensor) -> Tensor:
-    """A sum in the result's own precision would be off by many of its roundings."""
+    """As `scheme.sum_dtype`, but on a GPU too, where nothing rounds float32 heads to 16 bits."""
     return x.float() if x.itemsize == 2 else x.double()
 
 

@@ -75,8 +75,8 @@ def product(
     if not transpose:
         y = _OverChannels.apply(x, *packed._replace(extent=packed.extent.to(x.dtype)))
         return y if bias is None else y + bias
-    is_by_channel = bias is None or (bias.ndim == 1 and (bias.shape[0] != 1 or packed.extent.shape[0] == 1))
-    fused = bias if is_by_channel else None
+    n = packed.extent.shape[0]
+    fused = bias if bias is None or (bias.ndim == 1 and (bias.shape[0] != 1 or n == 1)) else None
     activations = w.scheme.activations
     if activations is None or (
         activations == "fp8" and packed.weight_type == "int4" and not dispatch.fp8_runs(x.device)
@@ -86,4 +86,4 @@ def product(
         if x.dtype != packed.extent.dtype:
             packed = packed._replace(extent=packed.extent.to(x.dtype))
         y = a8.linear(x, packed, fused, ACTIVATION_DTYPES[activations], w.scheme.scaling)
-    return y if bias is None or is_by_channel else y.add_(bias)  # it broadcasts in another way
+    return y.add_(bias) if fused is None and bias is not None else y  # it broadcasts in another way

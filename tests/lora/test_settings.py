@@ -120,6 +120,7 @@ def adapted_by_the_recipe(kind, folder):
     linears = {name for name, m in make().model.named_modules() if type(m) is torch.nn.Linear}
     keys = load_file(folder / "adapter_model.safetensors")
     adapted = {key.removeprefix("base_model.model.model.").partition(".lora_")[0] for key in keys}
+    assert len(keys) == 2 * len(adapted)
     return linears, adapted, " ".join(str(warning.message) for warning in caught)
 
 
